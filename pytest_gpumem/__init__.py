@@ -1,0 +1,1 @@
+"""Keep GPU memory regressions out of PyTorch code."""

@@ -1,0 +1,1 @@
+"""Budgets, tolerance, the baseline store and verdicts."""

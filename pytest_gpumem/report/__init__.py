@@ -1,0 +1,1 @@
+"""Results and traces, rendered for people and for other tools."""

@@ -1,0 +1,94 @@
+"""The one event model, which live recordings and recorded files share.
+
+Memory events are columns, not objects: a test can make millions of them.
+Times are microseconds on one clock for the whole trace, from any origin.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+Stack = tuple[Frame, ...]
+"""Python frames, innermost first."""
+
+Thread = int | str
+
+
+class Reservation(NamedTuple):
+    """The allocator's pool grew (positive `size`) or shrank, after `position` memory events."""
+
+    position: int
+    size: int
+
+
+class OutOfMemory(NamedTuple):
+    """A request that failed after `position` memory events."""
+
+    position: int
+    size: int
+
+
+@dataclass
+class MemoryLog:
+    """One device's allocations and frees, in true order. A column that the source lacks is None."""
+
+    sizes: Sequence[int] = ()
+    """Positive allocates, negative frees. Never 0."""
+    addresses: Sequence[int] | None = None
+    times: Sequence[float] | None = None
+    stacks: Sequence[Stack] | None = None
+    threads: Sequence[Thread] | None = None
+    operators: Sequence[str | None] | None = None
+    """Only where the source itself names each event's operator; otherwise spans give it."""
+    start: int | None = None
+    """Bytes allocated before the first event."""
+    levels: Sequence[int] | None = None
+    """The allocator's own level after each event, where the source has it."""
+    reserved_start: int | None = None
+    reservations: list[Reservation] = field(default_factory=list)
+    out_of_memory: list[OutOfMemory] = field(default_factory=list)
+    unknown_because: str | None = None
+    """Set when the events can't give figures, which are then unknown and not 0."""
+
+
+class Span(NamedTuple):
+    """Work on a host thread. Spans of one thread nest."""
+
+    name: str
+    kind: Literal["operator", "module", "annotation", "launch"]
+    thread: Thread
+    start: float
+    end: float
+    correlation: int | None = None
+    """Shared by a launch and the activity that it started."""
+
+
+class Activity(NamedTuple):
+    """Work on a device."""
+
+    name: str
+    kind: Literal["kernel", "memcpy", "memset"]
+    device: str
+    stream: Thread
+    start: float
+    end: float
+    correlation: int | None = None
+
+
+@dataclass
+class Trace:
+    source: str
+    """Where the events came from: `cuda-history`, `cpu-profiler`, `kineto`, `snapshot` and so on."""
+    memory: dict[str, MemoryLog] = field(default_factory=dict)
+    """By device: `cpu`, `cuda:N`, or an allocator's name."""
+    spans: list[Span] = field(default_factory=list)
+    activities: list[Activity] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """Why a figure is partial or approximate."""
