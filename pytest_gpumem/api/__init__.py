@@ -1,0 +1,1 @@
+"""Measuring and loading from Python, with no pytest in them."""
