@@ -1,0 +1,96 @@
+"""Compile the runtime on first use, into the user's cache."""
+
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from pytest_gpumem.dryrun.toolkit import Toolkit
+from pytest_gpumem.errors import GpumemError
+
+CACHE_VARIABLE = "GPUMEM_CACHE_DIR"
+SOURCES = Path(__file__).with_name("runtime")
+
+RUNTIME = "libcuda.so.1"
+# The dynamic loader gives a library that is already loaded to whoever asks for its name. Holding every
+# name of the driver and of NVML keeps the real ones out of the process.
+ALIASES = ("libcuda.so", "libnvidia-ml.so.1", "libnvidia-ml.so")
+
+
+def cache_folder() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = Path(os.environ.get(CACHE_VARIABLE) or Path(home, "pytest-gpumem")).absolute()
+    if set(str(folder)) & set(" :"):  # LD_PRELOAD has no way to quote them
+        raise GpumemError(
+            f"A dry run can't load its runtime from {str(folder)!r}: "
+            f"set {CACHE_VARIABLE} to a folder with no space or colon in its path."
+        )
+    return folder
+
+
+def built_runtime(toolkit: Toolkit) -> Path:
+    """The folder that holds RUNTIME and its ALIASES."""
+    folder = cache_folder() / f"runtime-{_fingerprint(toolkit)}"
+    if _is_complete(folder):
+        return folder
+    compiler = _find_compiler()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # Each file appears whole or not at all, so processes that race need no lock.
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            _compile(compiler, toolkit, Path(scratch))
+            for name in (RUNTIME, *ALIASES):
+                os.replace(Path(scratch, name), folder / name)
+    except OSError as error:
+        raise GpumemError(
+            f"A dry run can't write its runtime to {folder.parent} ({error.strerror}): "
+            f"set {CACHE_VARIABLE} to a folder that you can write to."
+        ) from None
+    return folder
+
+
+def _is_complete(folder: Path) -> bool:
+    return all(os.path.isfile(folder / name) for name in (RUNTIME, *ALIASES))
+
+
+def _fingerprint(toolkit: Toolkit) -> str:
+    digest = hashlib.sha256(repr((platform.machine(), platform.libc_ver())).encode())
+    for path in [*sorted(SOURCES.rglob("*.[ch]")), Path(__file__), toolkit.headers / "driver_types.h"]:
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _find_compiler() -> list[str]:
+    chosen = shlex.split(os.environ.get("CC", ""))
+    for command in [chosen] if chosen else [["cc"], ["gcc"], ["clang"]]:
+        if shutil.which(command[0]):
+            return command
+    missing = f"CC names {chosen[0]}, which was not found" if chosen else "none was found"
+    raise GpumemError(f"A dry run needs a C compiler once, and {missing}: install gcc, or set CC to one.")
+
+
+def _compile(compiler: list[str], toolkit: Toolkit, folder: Path) -> None:
+    sources = [*map(str, sorted(SOURCES.glob("*.c")))]
+    options = ["-std=gnu11", "-fexceptions", "-Wl,-Bsymbolic", f"-I{SOURCES}", f"-I{toolkit.headers}"]
+    _link(compiler, folder / RUNTIME, [*options, *sources, "-pthread", "-ldl"])
+    (folder / "alias.c").write_text("int gpumem_alias;\n", encoding="utf-8")
+    for alias in ALIASES:
+        _link(
+            compiler, folder / alias, [str(folder / "alias.c"), "-Wl,--no-as-needed", str(folder / RUNTIME)]
+        )
+
+
+def _link(compiler: list[str], library: Path, arguments: list[str]) -> None:
+    command = [*compiler, "-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-o", str(library), *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if result.returncode or not library.is_file():
+        lines = result.stderr.strip().splitlines() or ["no output"]
+        cause = next((line for line in lines if "error" in line), lines[-1])
+        raise GpumemError(
+            f"{compiler[0]} could not compile the dry run's runtime ({cause}): "
+            "install gcc and the C library's headers, or set CC to another compiler."
+        )

@@ -1,0 +1,149 @@
+"""Put the runtime under this process or its children, and listen to it."""
+
+import atexit
+import ctypes
+import os
+import sys
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+from pytest_gpumem.dryrun.machines import Machine, parse_machine
+from pytest_gpumem.errors import GpumemError
+
+Watcher = Callable[[str, str], None]
+
+MACHINE_VARIABLE = "GPUMEM_DRY_RUN_MACHINE"
+
+_watcher: Watcher | None = None
+
+
+def active() -> Machine | None:
+    """The machine that this process is a dry run of."""
+    if sys.platform != "linux" or not hasattr(_process(), "gpumem_machine_name"):
+        return None
+    machine_name = _process().gpumem_machine_name
+    machine_name.restype = ctypes.c_char_p
+    name = machine_name().decode()
+    return parse_machine(name) if name else None
+
+
+def activate(machine: Machine) -> None:
+    """Make this process, which has not imported torch yet, and its children a dry run of `machine`."""
+    current = active()
+    if current == machine:
+        return
+    if current is not None:
+        raise GpumemError(
+            f"This process is already a dry run of {current.name}: "
+            f"ask for that, or start the dry run of {machine.name} outside it."
+        )
+    libraries, settings = _prepare(machine)
+    early = "torch was imported" if "torch" in sys.modules else _loaded_driver(libraries)
+    if early:
+        raise GpumemError(
+            f"{early} before the dry run could start: "
+            f"put `pytest-gpumem dry-run {machine.name} --` in front of your command."
+        )
+    before = dict(os.environ)
+    os.environ.update(settings)  # the runtime reads its machine as it loads
+    try:
+        for library in libraries:
+            ctypes.CDLL(str(library), os.RTLD_GLOBAL)
+    except OSError as error:
+        os.environ.clear()
+        os.environ.update(before)
+        raise GpumemError(
+            f"The dry run's runtime did not load ({error}): "
+            "delete its folder, or set GPUMEM_CACHE_DIR to a folder that allows programs."
+        ) from None
+
+
+def child_environment(machine: Machine) -> dict[str, str]:
+    """A whole environment, under which any command is a dry run of `machine`."""
+    return {**os.environ, **_prepare(machine)[1]}
+
+
+def watch(callback: Watcher | None) -> None:
+    """Have `callback(kind, name)` called, on the thread that made the call `name`. None stops it.
+
+    The kinds are "read" (values went from device to host) and "cudnn" (a workspace is not modelled), each
+    only the first time since this call, and "unmodelled" (the call is about to fail).
+    """
+    global _watcher
+    _watcher = callback
+    if active() is not None:
+        _process().gpumem_watch(_c_callback() if callback else None)
+
+
+@cache
+def _process() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+@cache
+def _c_callback() -> object:
+    """One for the life of the process, since another thread may be inside it when the watcher changes."""
+
+    def forward(kind: bytes, name: bytes) -> None:
+        if watcher := _watcher:
+            watcher(kind.decode(), name.decode())
+
+    atexit.register(watch, None)  # torch's destructors make calls after Python has gone
+    return ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)(forward)
+
+
+def _prepare(machine: Machine) -> tuple[list[Path], dict[str, str]]:
+    """The libraries to load, compiled if need be, and the variables to set."""
+    from pytest_gpumem.dryrun import build, toolkit  # only a process that starts a dry run pays for these
+
+    if sys.platform != "linux":
+        raise GpumemError("A dry run needs Linux: run it in a Linux container, or in WSL.")
+    cuda = toolkit.find_toolkit()
+    _check_support(machine, cuda.version)
+    folder = build.built_runtime(cuda)
+    libraries = [folder / name for name in (build.RUNTIME, *build.ALIASES)]
+    names = {library.name for library in libraries}
+    preloaded = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
+    others = [path for path in preloaded if Path(path).name not in names]
+    return libraries, {
+        "LD_PRELOAD": ":".join([*others, *map(str, libraries)]),
+        MACHINE_VARIABLE: _describe(machine),
+        build.CACHE_VARIABLE: str(folder.parent),
+        "TORCH_CUDNN_V8_API_DISABLED": "1",
+        "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1",
+        "TORCH_DISABLE_NATIVE_JIT": "1",
+    }
+
+
+def _describe(machine: Machine) -> str:
+    """What read_machine() in runtime/devices.c parses."""
+    return (
+        f"{machine.name} {machine.count} {machine.capability} {machine.multiprocessors} "
+        f"{machine.threads_per_multiprocessor} {machine.shared_memory} {machine.l2_cache} "
+        f"{machine.capacity} {machine.product}"
+    )
+
+
+def _check_support(machine: Machine, cuda: tuple[int, int]) -> None:
+    """Refuse what the real card would refuse."""
+    if machine.capability < 75 and cuda >= (13, 0):
+        needed = "CUDA 12"
+    elif machine.capability >= 100 and cuda < (12, 8):
+        needed = "CUDA 12.8 or later"
+    else:
+        return
+    raise GpumemError(
+        f"This torch is built for CUDA {cuda[0]}.{cuda[1]}, which doesn't run on a {machine.gpu}: "
+        f"install a build for {needed}, or choose another GPU."
+    )
+
+
+def _loaded_driver(libraries: list[Path]) -> str | None:
+    for library in libraries:
+        try:
+            ctypes.CDLL(library.name, os.RTLD_NOLOAD)
+        except OSError:
+            continue
+        return f"NVIDIA's {library.name} was loaded"
+    return None

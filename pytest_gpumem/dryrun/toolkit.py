@@ -1,0 +1,76 @@
+"""Find the CUDA headers and libraries that the installed torch uses, without importing it."""
+
+import importlib.util
+import os
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_gpumem.errors import GpumemError
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    version: tuple[int, int]
+    headers: Path
+    library_folders: tuple[Path, ...]
+
+    def library(self, name: str) -> Path | None:
+        found = (path for folder in self.library_folders for path in sorted(folder.glob(f"lib{name}.so.*")))
+        return next(found, None)
+
+
+def find_toolkit() -> Toolkit:
+    torch_folder = _torch_folder()
+    version = _cuda_version(torch_folder)
+    roots = _roots(torch_folder, version[0])
+    headers = next((root / "include" for root in roots if _major_of(root / "include") == version[0]), None)
+    if headers is None:
+        raise GpumemError(
+            f"A dry run needs the CUDA {version[0]} headers that come with torch's wheels: "
+            f"reinstall torch with pip, or set CUDA_HOME to a CUDA {version[0]} toolkit."
+        )
+    return Toolkit(version, headers, tuple(root / name for root in roots for name in ("lib", "lib64")))
+
+
+def _torch_folder() -> Path:
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        raise GpumemError("A dry run needs torch, which is not installed: run `pip install torch`.")
+    return Path(spec.origin).parent
+
+
+def _cuda_version(torch_folder: Path) -> tuple[int, int]:
+    source = (torch_folder / "version.py").read_text(encoding="utf-8")
+    match = re.search(r"^cuda\b[^=\n]*= *['\"](\d+)\.(\d+)", source, re.MULTILINE)
+    if match is None:
+        raise GpumemError(
+            "A dry run needs a CUDA build of torch, and this one has no CUDA: "
+            "install the default Linux build from PyPI, which needs no GPU."
+        )
+    if int(match[1]) < 12:
+        raise GpumemError(
+            f"A dry run needs CUDA 12 or later: install such a build of torch, not CUDA {match[1]}."
+        )
+    return int(match[1]), int(match[2])
+
+
+def _roots(torch_folder: Path, major: int) -> list[Path]:
+    """Folders that may hold include/ and lib/: NVIDIA's wheels first, then conda's and the system's."""
+    roots: list[Path] = []
+    for site in dict.fromkeys([torch_folder.parent, *map(Path, sys.path)]):
+        wheels = site / "nvidia"
+        # From CUDA 13 most wheels share one folder. Before that each has its own.
+        roots += [wheels / f"cu{major}"]
+        roots += sorted(path for path in wheels.glob("*") if not re.fullmatch(r"cu\d+", path.name))
+    roots += [*Path(sys.prefix).glob("targets/*"), Path(sys.prefix)]
+    roots.append(Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda"))
+    return [root for root in roots if root.is_dir()]
+
+
+def _major_of(headers: Path) -> int | None:
+    if not ((headers / "driver_types.h").is_file() and (headers / "cuda.h").is_file()):
+        return None
+    match = re.search(rb"#define CUDA_VERSION +(\d+)", (headers / "cuda.h").read_bytes())
+    return int(match[1]) // 1000 if match else None
