@@ -1,0 +1,209 @@
+"""Add up memory events by operator."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from pytest_gpumem.analysis.attribution import Calls
+from pytest_gpumem.analysis.calltree import ROOT
+from pytest_gpumem.analysis.pairing import NEVER, Pairing
+from pytest_gpumem.trace import MemoryLog
+
+NO_OPERATOR = "(no operator)"
+
+_Names = tuple[str, ...]
+
+
+@dataclass(slots=True)
+class OperatorRow:
+    """An operator's figures, with those of the operators that it called. None is unknown."""
+
+    operator: str
+    calls: int | None = 0
+    """Those in which the device's memory changed."""
+    allocations: int = 0
+    allocated: int = 0
+    own_allocated: int = 0
+    """Without the operators that it called, so this column adds up to the whole."""
+    frees: int = 0
+    freed: int = 0
+    net: int = 0
+    temporary: int | None = 0
+    """Allocated in a call and freed before it returned."""
+    output: int | None = 0
+    """Allocated in a call and alive when it returned."""
+    persistent: int | None = 0
+    """The part of `output` that was never freed."""
+    level_at_end: int | None = None
+    """The allocator's highest level at the end of a call."""
+    reserved_allocations: int | None = 0
+    reserved_allocated: int | None = 0
+    reserved_frees: int | None = 0
+    reserved_freed: int | None = 0
+    reserved_net: int | None = 0
+
+
+@dataclass(slots=True)
+class _Sums:
+    calls: int = 0
+    allocations: int = 0
+    allocated: int = 0
+    own_allocated: int = 0
+    frees: int = 0
+    freed: int = 0
+    temporary: int = 0
+    persistent: int = 0
+    level: int = 0
+    grows: int = 0
+    grown: int = 0
+    shrinks: int = 0
+    shrunk: int = 0
+
+    def include(self, inner: "_Sums") -> None:
+        self.allocations += inner.allocations
+        self.allocated += inner.allocated
+        self.frees += inner.frees
+        self.freed += inner.freed
+        self.temporary += inner.temporary
+        self.persistent += inner.persistent
+        self.grows += inner.grows
+        self.grown += inner.grown
+        self.shrinks += inner.shrinks
+        self.shrunk += inner.shrunk
+
+
+class OperatorTotals:
+    """Tables for windows of one log. Each call is counted once, so consecutive windows' tables add up.
+
+    Events are summed by the names of the calls around them, of which there are few, and only then
+    handed to each name. `left_out` allocations and their frees count nowhere.
+    """
+
+    def __init__(
+        self, log: MemoryLog, calls: Calls, pairing: Pairing | None, left_out: Collection[int] = ()
+    ) -> None:
+        self._log, self._calls, self._pairing = log, calls, pairing
+        self._skipped = set(left_out)
+        if pairing is not None:
+            ends = (pairing.freed_at(index) for index in left_out)
+            self._skipped.update(end for end in ends if end != NEVER and log.sizes[end] < 0)
+        self._names: dict[int, _Names] = {ROOT: ()}
+        self._counted: set[int] = set()
+        self._levels: Sequence[int] | None = None
+        if log.start is not None:
+            self._levels = log.levels or list(accumulate(log.sizes, initial=log.start))[1:]
+
+    def table(self, window: range) -> list[OperatorRow]:
+        nested: defaultdict[_Names, _Sums] = defaultdict(_Sums)
+        touched = self._add_events(window, nested)
+        self._add_reservations(window, nested)
+        by_name: defaultdict[str, _Sums] = defaultdict(_Sums)
+        for names, sums in nested.items():
+            by_name[names[-1] if names else NO_OPERATOR].own_allocated += sums.allocated
+            # An operator that calls itself counts each event once.
+            for name in set(names) or (NO_OPERATOR,):
+                by_name[name].include(sums)
+        self._add_calls(touched, by_name)
+        rows = [self._row(name, sums) for name, sums in by_name.items()]
+        return sorted(rows, key=lambda row: (-row.allocated, -row.freed, row.operator))
+
+    def _names_of(self, call: int) -> _Names:
+        names = self._names.get(call)
+        if names is None:
+            names = self._names[call] = (*self._names_of(self._calls.caller(call)), self._calls.name(call))
+        return names
+
+    def _add_events(self, window: range, nested: defaultdict[_Names, _Sums]) -> dict[int, _Sums]:
+        sizes, calls, pairing, skipped = self._log.sizes, self._calls, self._pairing, self._skipped
+        touched: dict[int, _Sums] = {}
+        for index in window:
+            if index in skipped:
+                continue
+            size, call = sizes[index], calls.of_event[index]
+            sums = touched.get(call)
+            if sums is None:
+                sums = touched[call] = nested[self._names_of(call)]
+            if size < 0:
+                sums.frees += 1
+                sums.freed -= size
+                continue
+            sums.allocations += 1
+            sums.allocated += size
+            release = NEVER if pairing is None else pairing.freed_at(index)
+            if release == NEVER:
+                sums.persistent += size
+            elif (running := self._still_running(call, release)) != ROOT:
+                nested[self._names_of(running)].temporary += size
+        return touched
+
+    def _still_running(self, call: int, event: int) -> int:
+        """The innermost of a call and its callers that had not returned by an event."""
+        calls = self._calls
+        while call != ROOT and calls.returned(call) <= event:
+            call = calls.caller(call)
+        return call
+
+    def _add_reservations(self, window: range, nested: defaultdict[_Names, _Sums]) -> None:
+        changes, of_event = self._log.reservations, self._calls.of_event
+        # Those after the last event belong to the window that ends there.
+        stop = window.stop + (bool(window) and window.stop == len(of_event))
+        changes = changes[
+            bisect_left(changes, window.start, key=_position) : bisect_left(changes, stop, key=_position)
+        ]
+        grown_at = {position for position, size in changes if size > 0}
+        for position, size in changes:
+            # The pool grows for the allocation that follows, and may shrink first to make room.
+            if position in grown_at:
+                call = of_event[position] if position < len(of_event) else ROOT
+            else:
+                call = self._still_running(of_event[position - 1], position) if position else ROOT
+            sums = nested[self._names_of(call)]
+            if size > 0:
+                sums.grows += 1
+                sums.grown += size
+            else:
+                sums.shrinks += 1
+                sums.shrunk -= size
+
+    def _add_calls(self, touched: Collection[int], by_name: defaultdict[str, _Sums]) -> None:
+        seen = {ROOT}
+        for call in touched:
+            while call not in seen:
+                seen.add(call)
+                names = self._names_of(call)
+                if names.count(names[-1]) == 1:
+                    sums = by_name[names[-1]]
+                    sums.calls += call not in self._counted
+                    if self._levels is not None:
+                        sums.level = max(sums.level, self._levels[max(self._calls.returned(call) - 1, 0)])
+                call = self._calls.caller(call)
+        self._counted |= seen
+
+    def _row(self, name: str, sums: _Sums) -> OperatorRow:
+        is_call, is_paired = name != NO_OPERATOR, self._pairing is not None
+        has_pool = self._log.reserved_start is not None or bool(self._log.reservations)
+        return OperatorRow(
+            operator=name,
+            calls=sums.calls if is_call else None,
+            allocations=sums.allocations,
+            allocated=sums.allocated,
+            own_allocated=sums.own_allocated,
+            frees=sums.frees,
+            freed=sums.freed,
+            net=sums.allocated - sums.freed,
+            temporary=sums.temporary if is_call and is_paired else None,
+            output=sums.allocated - sums.temporary if is_call and is_paired else None,
+            persistent=sums.persistent if is_paired else None,
+            level_at_end=sums.level if is_call and self._levels is not None else None,
+            reserved_allocations=sums.grows if has_pool else None,
+            reserved_allocated=sums.grown if has_pool else None,
+            reserved_frees=sums.shrinks if has_pool else None,
+            reserved_freed=sums.shrunk if has_pool else None,
+            reserved_net=sums.grown - sums.shrunk if has_pool else None,
+        )
+
+
+def _position(reservation: tuple[int, int]) -> int:
+    return reservation[0]
