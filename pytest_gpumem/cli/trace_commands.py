@@ -1,0 +1,152 @@
+"""Run the commands that read a recorded trace."""
+
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from pytest_gpumem.analysis.gated_devices import in_order, trace_notes
+from pytest_gpumem.analysis.operators import MemoryEvent, memory_events, operator_table, size_spread
+from pytest_gpumem.analysis.sites import SiteFinder
+from pytest_gpumem.cli.trace_input import chosen_devices, measurable_devices, open_trace, parse_time
+from pytest_gpumem.errors import GpumemError
+from pytest_gpumem.report import trace_check, trace_summary, trace_tables
+from pytest_gpumem.report.trace_text import page
+from pytest_gpumem.trace import Trace
+
+_EVENT_ORDERS: dict[str, Callable[[MemoryEvent], float]] = {
+    "time": lambda event: 0,  # they come in that order
+    "size": lambda event: -event.size,
+    "duration": lambda event: -(float("inf") if event.duration is None else event.duration),
+}
+
+
+def show(args: Namespace) -> int:
+    trace = open_trace(args.trace)
+    chosen = chosen_devices(trace, args.trace, args.device)
+    summary = trace_summary.summarise(trace, chosen if args.device else in_order(trace.memory), chosen)
+    _print(summary if args.json else trace_summary.summary_text(summary, args.trace, args.top))
+    return 0
+
+
+def events(args: Namespace) -> int:
+    window, trace = _window(args), open_trace(args.trace)
+    found = {
+        device: sorted(memory_events(trace, device, *window), key=_EVENT_ORDERS[args.sort])
+        for device in measurable_devices(trace, args.trace, args.device)
+    }
+    if args.json:
+        rows = [trace_tables.event_data(device, event) for device in found for event in found[device]]
+        _print(_document(trace, events=rows))
+    else:
+        units = trace_tables.Units(args.size_unit, args.time_unit)
+        tables = (
+            trace_tables.events_text(device, found[device], units, args.top, args.paths) for device in found
+        )
+        _print(page(tables, trace_notes(trace)))
+    return 0
+
+
+def ops(args: Namespace) -> int:
+    window, trace = _window(args), open_trace(args.trace)
+    devices = measurable_devices(trace, args.trace, args.device)
+    rows = {device: operator_table(trace, device, *window) for device in devices}
+    bands = {device: size_spread(trace, device, *window) for device in devices}
+    if args.json:
+        operators = [{"device": device, **asdict(row)} for device in devices for row in rows[device]]
+        sizes = [{"device": device, **band._asdict()} for device in devices for band in bands[device]]
+        _print(_document(trace, operators=operators, sizes=sizes))
+    else:
+        units, tables = trace_tables.Units(args.size_unit, "ms"), []
+        for device in devices:
+            tables += trace_tables.operators_text(device, rows[device], units, args.top)
+            tables.append(trace_tables.size_spread_text(device, bands[device], units))
+        _print(page(tables, trace_notes(trace)))
+    return 0
+
+
+def diff(args: Namespace) -> int:
+    old, new = open_trace(args.old), open_trace(args.new)
+    before, after = (
+        measurable_devices(old, args.old, args.device),
+        measurable_devices(new, args.new, args.device),
+    )
+    # By order of index, as baselines are, so that a run on cuda:3 meets one on cuda:0.
+    pairs = list(zip(before, after, strict=False))
+    if len(before) != len(after):
+        pairs = [(device, device) for device in before if device in after] or pairs
+    comparison = trace_summary.compare(old, new, pairs, args.by)
+    for side, devices, compared in zip(
+        ("old", "new"), (before, after), zip(*pairs, strict=True), strict=True
+    ):
+        if unmatched := [device for device in devices if device not in compared]:
+            comparison["notes"].append(f"Only the {side} trace has {', '.join(unmatched)}.")
+    _print(comparison if args.json else trace_summary.comparison_text(comparison, args.top))
+    return 0
+
+
+def check(args: Namespace) -> int:
+    given = {"peak": args.max_peak, "unreleased": args.max_leak}
+    limits = {figure: limit for figure, limit in given.items() if limit is not None}
+    if not limits:
+        raise GpumemError("check has no budget to check. Give --max-peak=SIZE, --max-leak=SIZE or both.")
+    trace = open_trace(args.trace)
+    verdict = trace_check.judge(trace, chosen_devices(trace, args.trace, args.device), limits)
+    _print(verdict if args.json else trace_check.verdict_text(verdict, args.trace, args.top))
+    return 0 if verdict["status"] == "ok" else 1
+
+
+def html(args: Namespace) -> int:
+    from pytest_gpumem.report.html import trace_page
+
+    trace = open_trace(args.trace)
+    trace.notes = trace_notes(trace)
+    with _output(args) as path:
+        path.write_text(
+            trace_page(trace, Path(args.trace).name, SiteFinder()), encoding="utf-8", errors="replace"
+        )
+    return 0
+
+
+def timeline(args: Namespace) -> int:
+    from pytest_gpumem.report.timeline import write_timeline
+
+    trace = open_trace(args.trace)
+    with _output(args) as path:
+        write_timeline(trace, path)
+    _print(page([], trace_notes(trace)))
+    return 0
+
+
+COMMANDS = {command.__name__: command for command in (show, events, ops, diff, check, html, timeline)}
+
+
+def _window(args: Namespace) -> tuple[float | None, float | None]:
+    return parse_time("--since", args.since), parse_time("--until", args.until)
+
+
+def _document(trace: Trace, **tables: list[dict[str, Any]]) -> dict[str, Any]:
+    return {"format": trace_summary.FORMAT, "source": trace.source, **tables, "notes": trace_notes(trace)}
+
+
+def _print(content: str | dict[str, Any]) -> None:
+    text = content if isinstance(content, str) else json.dumps(content, indent=1)
+    if text:
+        encoding = sys.stdout.encoding or "utf-8"
+        print(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
+@contextmanager
+def _output(args: Namespace) -> Iterator[Path]:
+    path = Path(args.output).expanduser()
+    try:
+        if path.exists() and path.samefile(Path(args.trace).expanduser()):
+            raise GpumemError(f"{path} is the trace itself. Give -o another path.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield path
+    except OSError as error:
+        raise GpumemError(f"{path} can't be written: {error.strerror}. Give -o another path.") from None

@@ -1,0 +1,111 @@
+"""PyTorch profiler (Kineto) traces, from torch 1.9 on."""
+
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from functools import cache
+from typing import Literal
+
+from pytest_gpumem.readers.chrome import Event, ProfilerArgs, thread_id
+from pytest_gpumem.readers.kineto_stacks import Call, add_stacks
+from pytest_gpumem.readers.problems import Damaged
+from pytest_gpumem.readers.records import Record, add_log, check_sizes
+from pytest_gpumem.trace import Activity, MemoryLog, OutOfMemory, Span, Thread, Trace
+
+HOW_TO_RECORD = "Record with torch.profiler.profile(profile_memory=True)."
+
+# Categories are compared without case. The first name on each line is from 2021.
+SPAN_KINDS: dict[str, Literal["operator", "module", "annotation", "launch"]] = {
+    **dict.fromkeys(["operator", "cpu_op"], "operator"),
+    **dict.fromkeys(["runtime", "cuda_runtime", "cuda_driver", "xpu_runtime", "mtia_runtime"], "launch"),
+    "user_annotation": "annotation",
+}
+ACTIVITY_KINDS: dict[str, Literal["kernel", "memcpy", "memset"]] = {
+    "kernel": "kernel",
+    **dict.fromkeys(["memcpy", "gpu_memcpy"], "memcpy"),
+    **dict.fromkeys(["memset", "gpu_memset"], "memset"),
+}
+# c10::DeviceType. ROCm is 6, and torch calls it cuda.
+_DEVICE_TYPES = {
+    1: "cuda",
+    6: "cuda",
+    9: "xla",
+    12: "xpu",
+    13: "mps",
+    15: "hpu",
+    19: "mtia",
+    20: "privateuse1",
+}
+_NO_ARGS = ProfilerArgs()
+
+
+def read_kineto(events: list[Event[ProfilerArgs]]) -> Trace:
+    trace = Trace("kineto")
+    calls = _add_work(trace, events)
+    _add_memory(trace, [event for event in events if event.name in ("[memory]", "[OutOfMemory]")])
+    for log in trace.memory.values():
+        add_stacks(log, calls)
+    _name_activities_as_memory(trace)
+    return trace
+
+
+def _add_work(trace: Trace, events: list[Event[ProfilerArgs]]) -> dict[Thread, list[Call]]:
+    """Add the spans and activities, and return each thread's Python calls."""
+    calls: dict[Thread, list[Call]] = defaultdict(list)
+    lower, thread_of, device_of = cache(str.lower), cache(thread_id), cache("cuda:{}".format)
+    for event in events:
+        if event.ph != "X" or (start := event.ts) is None:
+            continue
+        category, name, args = lower(event.cat), event.name, event.args or _NO_ARGS
+        thread, end = thread_of(event.tid), start + event.dur if event.dur > 0 else start
+        if kind := SPAN_KINDS.get(category):
+            trace.spans.append(Span(name, kind, thread, start, end, args.correlation))
+            if args.call_stack:
+                calls[thread].append((start, end, args.call_stack))
+        elif work := ACTIVITY_KINDS.get(category):
+            device = device_of(event.pid)
+            trace.activities.append(Activity(name, work, device, thread, start, end, args.correlation))
+        elif category == "python_function":
+            if name.startswith("nn.Module: "):
+                trace.spans.append(Span(name, "module", thread, start, end))
+            elif not name.startswith("<built-in"):
+                calls[thread].append((start, end, name))
+    return calls
+
+
+def _add_memory(trace: Trace, events: list[Event[ProfilerArgs]]) -> None:
+    records: dict[tuple[str, int | str], list[Record]] = defaultdict(list)
+    failures: dict[tuple[str, int | str], list[Record]] = defaultdict(list)
+    thread_of, device_of = cache(thread_id), cache(_device_name)
+    for event in events:
+        args = event.args or _NO_ARGS
+        if event.ts is None or args.size is None or args.device_type is None:
+            raise Damaged("a memory event has no ts, Bytes or Device Type")
+        record = Record(
+            event.ts, args.size, args.address, thread_of(event.tid), args.allocated, args.reserved
+        )
+        target = records if event.name == "[memory]" else failures
+        target[device_of(args.device_type, args.device_id), event.pid].append(record)
+    owners = list(records | failures)
+    processes = Counter(device for device, _ in owners)
+    for device, pid in owners:
+        # In traces merged from several processes, each has an allocator and addresses of its own.
+        name = device if processes[device] == 1 else f"{device} (process {pid})"
+        add_log(trace, name, records[device, pid])
+        if failed := failures[device, pid]:
+            check_sizes([record.size for record in failed])
+            log = trace.memory.setdefault(name, MemoryLog(unknown_because="no allocation succeeded"))
+            log.out_of_memory = sorted(
+                OutOfMemory(bisect_right(log.times or (), r.time), r.size) for r in failed
+            )
+
+
+def _device_name(kind: int, index: int) -> str:
+    return "cpu" if kind == 0 else f"{_DEVICE_TYPES.get(kind, f'device-type-{kind}')}:{max(index, 0)}"
+
+
+def _name_activities_as_memory(trace: Trace) -> None:
+    """ROCm numbers a GPU one way for kernels and another for memory. With one of each, they are the same."""
+    gpus = [device for device in trace.memory if not device.startswith("cpu")]
+    busy = {activity.device for activity in trace.activities}
+    if len(gpus) == len(busy) == 1 and gpus[0] not in busy:
+        trace.activities = [activity._replace(device=gpus[0]) for activity in trace.activities]

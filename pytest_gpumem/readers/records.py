@@ -1,0 +1,103 @@
+"""Turn a profiler's memory records, in any order, into one device's log."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
+from itertools import groupby, pairwise
+from operator import attrgetter
+from typing import TypeVar
+
+import msgspec
+
+from pytest_gpumem.readers.problems import Damaged
+from pytest_gpumem.trace import MemoryLog, Reservation, Thread, Trace
+
+MAX_SIZE = 1 << 50
+
+Value = TypeVar("Value")
+
+
+class Record(msgspec.Struct, gc=False):
+    """An allocation (positive `size`) or a free."""
+
+    time: float
+    size: int
+    address: int | None = None
+    thread: Thread | None = None
+    level: int | None = None
+    """The allocator's level after the event, and likewise `reserved`."""
+    reserved: int | None = None
+    operator: str | None = None
+
+
+def add_log(trace: Trace, device: str, unordered: Iterable[Record]) -> None:
+    """Give the trace a device, unless no record moves any memory."""
+    # A stable sort on time alone: within a thread, file order is the true order.
+    records = sorted((record for record in unordered if record.size), key=attrgetter("time"))
+    if not records:
+        return
+    if all(record.level is not None for record in records) and _count_gaps(records):
+        records = _untie(records)
+        if gaps := _count_gaps(records):
+            trace.notes.append(
+                f"{device}: the allocator's counter disagrees with {gaps:,} of {len(records):,} events. "
+                "Some events are missing, so peak and unreleased are approximate."
+            )
+    operators = [record.operator for record in records]
+    log = trace.memory[device] = MemoryLog(
+        sizes=[record.size for record in records],
+        addresses=_whole([record.address for record in records]),
+        times=[record.time for record in records],
+        threads=_whole([record.thread for record in records]),
+        operators=operators if any(operators) else None,
+        levels=_whole([record.level for record in records]),
+    )
+    check_sizes(log.sizes)
+    if log.levels is not None:
+        check_sizes(log.levels)
+        log.start = max(0, log.levels[0] - log.sizes[0])
+    pool = _whole([record.reserved for record in records])
+    if pool is not None and any(pool):
+        check_sizes(pool)
+        log.reserved_start = pool[0]
+        steps = enumerate(pairwise(pool), 1)
+        log.reservations = [Reservation(at, new - old) for at, (old, new) in steps if new != old]
+
+
+def check_sizes(sizes: Sequence[int]) -> None:
+    if sizes and max(max(sizes), -min(sizes)) > MAX_SIZE:
+        raise Damaged("it has a size of more than 1,024 TiB")
+
+
+def _whole(column: list[Value | None]) -> list[Value] | None:
+    """A column with a hole in it is no use."""
+    values = [value for value in column if value is not None]
+    return values if len(values) == len(column) else None
+
+
+def _level_before(record: Record) -> int:
+    return (record.level or 0) - record.size
+
+
+def _count_gaps(records: list[Record]) -> int:
+    return sum(previous.level != _level_before(record) for previous, record in pairwise(records))
+
+
+def _untie(records: list[Record]) -> list[Record]:
+    """Order records that share a timestamp so that each starts at the level where the last one ended."""
+    ordered: list[Record] = []
+    level: int | None = None
+    for _, group in groupby(records, key=attrgetter("time")):
+        waiting = dict(enumerate(group))
+        starting_at: dict[int | None, deque[int]] = defaultdict(deque)
+        for index, record in waiting.items():
+            starting_at[_level_before(record)].append(index)
+        if not ordered:
+            reached = {record.level for record in waiting.values()}
+            level = next((start for start in starting_at if start not in reached), None)
+        in_file_order = deque(waiting)
+        while waiting:
+            index = (starting_at[level] or in_file_order).popleft()
+            if index in waiting:
+                ordered.append(waiting.pop(index))
+                level = ordered[-1].level
+    return ordered

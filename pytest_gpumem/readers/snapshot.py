@@ -1,0 +1,162 @@
+"""PyTorch allocator snapshots, as `torch.cuda.memory._dump_snapshot` writes them."""
+
+from collections import Counter, defaultdict
+from typing import Annotated, Any
+
+import msgspec
+
+from pytest_gpumem.readers.plain_pickle import load_plain
+from pytest_gpumem.readers.problems import Damaged, Foreign, PastLimit
+from pytest_gpumem.readers.records import MAX_SIZE
+from pytest_gpumem.readers.snapshot_stacks import StackTable, encodable
+from pytest_gpumem.sizes import format_size
+from pytest_gpumem.trace import MemoryLog, OutOfMemory, Reservation, Span, Trace
+
+HOW_TO_RECORD = "Call torch.cuda.memory._record_memory_history() before the work, and _dump_snapshot() after."
+
+_POOL_SIGNS = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
+_PENDING_STATES = ("active_pending_free", "active_awaiting_free")
+
+_Size = Annotated[int, msgspec.Meta(ge=0, le=MAX_SIZE)]
+_Time = Annotated[float, msgspec.Meta(ge=-1e19, le=1e19)]
+
+
+# Lists that a pickle can share are typed Any, so that converting doesn't copy them once for each use.
+class _Entry(msgspec.Struct, gc=False):
+    action: str
+    size: _Size = 0
+    addr: int | None = None
+    time_us: _Time | None = None
+    frames: Any = None
+
+
+class _Block(msgspec.Struct, gc=False):
+    size: _Size
+    state: str
+    requested_size: _Size | None = None
+    history: Any = None
+
+
+class _History(msgspec.Struct):
+    real_size: _Size
+
+
+class _Segment(msgspec.Struct):
+    total_size: _Size
+    device: Annotated[int, msgspec.Meta(ge=0, le=1 << 16)] = 0
+    blocks: Any = ()
+
+
+class _Annotation(msgspec.Struct):
+    name: str = ""
+    stage: str = ""
+    time_us: _Time | None = None
+
+
+class _Snapshot(msgspec.Struct):
+    segments: list[_Segment]
+    device_traces: list[Any] = []
+    external_annotations: list[_Annotation] = []
+
+
+def read_snapshot(data: bytes) -> Trace:
+    content = load_plain(data)
+    if isinstance(content, list) and content and isinstance(content[0], dict) and "blocks" in content[0]:
+        content = {"segments": content}  # torch.cuda.memory_snapshot()
+    if not isinstance(content, dict) or "segments" not in content:
+        raise Foreign("it is a pickle with no allocator segments")
+    try:
+        return _read(msgspec.convert(content, _Snapshot), len(data))
+    except msgspec.ValidationError as error:
+        raise Damaged(error) from None
+
+
+def _read(snapshot: _Snapshot, file_size: int) -> Trace:
+    lists = [*snapshot.device_traces, *(segment.blocks for segment in snapshot.segments)]
+    if sum(len(items) for items in lists if isinstance(items, list | tuple)) > file_size:
+        raise PastLimit("expands to more entries than it has bytes")
+    segments: dict[int, list[_Segment]] = defaultdict(list)
+    for segment in snapshot.segments:
+        segments[segment.device].append(segment)
+    histories = {index: entries for index, entries in enumerate(snapshot.device_traces) if entries}
+    trace, stacks = Trace("snapshot", spans=_spans(snapshot.external_annotations)), StackTable()
+    for index in sorted({*segments, *histories}):
+        entries = msgspec.convert(histories.get(index, []), list[_Entry])
+        _add_device(trace, f"cuda:{index}", entries, segments[index], stacks)
+    return trace
+
+
+def _add_device(
+    trace: Trace, device: str, entries: list[_Entry], segments: list[_Segment], stacks: StackTable
+) -> None:
+    # A free is logged when requested and again when completed, unless `skip_actions` dropped the first.
+    actions = Counter(entry.action for entry in entries)
+    free = (
+        "free_completed" if actions["free_completed"] and not actions["free_requested"] else "free_requested"
+    )
+    log = trace.memory[device] = _replay(entries, free, stacks)
+    held_states = ("active_allocated", *(_PENDING_STATES if free == "free_completed" else ()))
+    blocks = (block for segment in segments for block in msgspec.convert(segment.blocks, list[_Block]))
+    held = sum(_requested(block) for block in blocks if block.state in held_states)
+    # The segments are the state at the dump, so the start is worked back from them.
+    start = held - sum(log.sizes)
+    pool = sum(segment.total_size for segment in segments) - sum(size for _, size in log.reservations)
+    if not log.sizes:
+        log.unknown_because = f"no allocation history ({format_size(held)} was allocated at the dump)"
+    elif len(entries) == 1 and start > 0:
+        log.unknown_because = "its history keeps a single entry (raise max_entries)"
+    elif start < 0:
+        trace.notes.append(f"{device}: the history lacks some frees, so peak and unreleased may be too high.")
+    else:
+        log.start, log.reserved_start = start, pool if segments and pool >= 0 else None
+        if start:
+            trace.notes.append(
+                f"{device}: the history begins with {format_size(start)} allocated. Recording started late, "
+                "or older entries were dropped past max_entries; the figures cover what remains."
+            )
+
+
+def _replay(entries: list[_Entry], free: str, stacks: StackTable) -> MemoryLog:
+    log = MemoryLog()
+    events: list[_Entry] = []
+    for entry in entries:
+        if entry.action in ("alloc", free) and entry.size:
+            events.append(entry)
+        elif entry.action in _POOL_SIGNS:
+            log.reservations.append(Reservation(len(events), _POOL_SIGNS[entry.action] * entry.size))
+        elif entry.action == "oom":
+            log.out_of_memory.append(OutOfMemory(len(events), entry.size))
+    log.sizes = [event.size if event.action == "alloc" else -event.size for event in events]
+    log.addresses = [event.addr for event in events if event.addr is not None]
+    if len(log.addresses) != len(events):
+        raise Damaged("an allocation or a free has no address")
+    times = [event.time_us for event in events if event.time_us is not None]
+    log.times = times if len(times) == len(events) else None
+    origins = [stacks.origin(event.frames) for event in events]
+    log.stacks = [stack for stack, _ in origins]
+    if any(operator for _, operator in origins):
+        log.operators = [operator for _, operator in origins]
+    return log
+
+
+def _requested(block: _Block) -> int:
+    if block.requested_size is not None:
+        return block.requested_size
+    if isinstance(block.history, list) and block.history:
+        return msgspec.convert(block.history[0], _History).real_size
+    return block.size
+
+
+def _spans(annotations: list[_Annotation]) -> list[Span]:
+    """`record_function` ranges. A snapshot doesn't say which thread they were on."""
+    spans = []
+    opened: dict[str, list[float]] = defaultdict(list)
+    for mark in annotations:
+        if mark.time_us is None:
+            continue
+        if mark.stage == "START":
+            opened[mark.name].append(mark.time_us)
+        elif mark.stage == "END" and opened[mark.name]:
+            start = opened[mark.name].pop()
+            spans.append(Span(encodable(mark.name), "annotation", 0, start, max(start, mark.time_us)))
+    return spans

@@ -1,0 +1,135 @@
+"""What `show` and `diff` print: figures by device, and what they are made of."""
+
+from dataclasses import asdict
+from typing import Any
+
+from pytest_gpumem.analysis.activity import gpu_time
+from pytest_gpumem.analysis.breakdown import Grouping, break_down, changes, groupings, parts
+from pytest_gpumem.analysis.gated_devices import trace_notes
+from pytest_gpumem.analysis.profile import Figures, profile_log
+from pytest_gpumem.report.trace_text import format_count, page, section, table
+from pytest_gpumem.sizes import format_size
+from pytest_gpumem.trace import Trace
+
+FORMAT = 1
+
+_PART_TITLES = {"peak": "at the peak", "unreleased": "unreleased", "allocated": "allocated in all"}
+_SIZES = ["peak", "unreleased", "earlier_freed", "start", "device_peak", "reserved"]
+_COUNTS = ["allocations", "unreleased_count", "earlier_freed_count"]
+
+
+def summarise(trace: Trace, devices: list[str], explained: list[str]) -> dict[str, Any]:
+    """The figures of `devices`, with a breakdown of those that are also in `explained`."""
+    profiles = {device: profile_log(trace.memory[device]) for device in devices}
+    breakdowns = [
+        {"device": device, "part": part, "by": by, "rows": [asdict(share) for share in shares]}
+        for device in explained
+        for by in groupings(trace, device)
+        for part, shares in break_down(trace, profiles[device], by, parts(profiles[device])).items()
+    ]
+    return {
+        "format": FORMAT,
+        "source": trace.source,
+        "devices": {device: asdict(profile.figures) for device, profile in profiles.items()},
+        "gpu_time_us": {
+            name: None if us is None else round(us, 3) for name, us in gpu_time(trace)._asdict().items()
+        },
+        "breakdowns": breakdowns,
+        "notes": trace_notes(trace),
+    }
+
+
+def summary_text(summary: dict[str, Any], title: str, top: int | None) -> str:
+    names = ["peak", "unreleased", "unreleased_count", "allocations", *_SIZES[2:]]
+    devices = summary["devices"] or {"(none)": asdict(Figures())}
+    rows = (
+        [device, *(_figure(name, figures[name]) for name in names)] for device, figures in devices.items()
+    )
+    headers = ["blocks" if name == "unreleased_count" else name for name in names]
+    sections = [section(f"{title} ({summary['source']})", table(["device", *headers], rows))]
+    sections += (breakdown_text(found, top) for found in summary["breakdowns"])
+    if summary["gpu_time_us"]["busy"] is not None:
+        busy, memory, idle = (
+            f"{summary['gpu_time_us'][name] / 1000:,.3f} ms" for name in ("busy", "memory", "idle")
+        )
+        sections.append(f"GPU time: busy {busy}, of which copies and sets {memory}; idle {idle}")
+    return page(sections, summary["notes"])
+
+
+def breakdown_text(found: dict[str, Any], top: int | None) -> str:
+    cells = [
+        [_with_lines(row), format_size(row["size"]), format_count(row["count"])] for row in found["rows"]
+    ]
+    return _titled_table(found["device"], found, ["size", "blocks"], cells, top)
+
+
+def compare(old: Trace, new: Trace, pairs: list[tuple[str, str]], by: Grouping | None) -> dict[str, Any]:
+    notes = [f"{side}: {note}" for side, trace in (("old", old), ("new", new)) for note in trace_notes(trace)]
+    if old.source != new.source:
+        notes.append("The formats differ. Snapshots count requested bytes, and profilers the larger blocks.")
+    devices = [_compare_device(old, new, was, now, by, notes) for was, now in pairs]
+    return {"format": FORMAT, "devices": devices, "notes": notes}
+
+
+def _compare_device(
+    old: Trace, new: Trace, was: str, now: str, only: Grouping | None, notes: list[str]
+) -> dict[str, Any]:
+    before, after = profile_log(old.memory[was]), profile_log(new.memory[now])
+    figures = {}
+    for name in _SIZES + _COUNTS:
+        first, second = getattr(before.figures, name), getattr(after.figures, name)
+        figures[name] = {
+            "old": first,
+            "new": second,
+            "change": None if None in (first, second) else second - first,
+        }
+    shared = [by for by in groupings(old, was) if by in groupings(new, now) and only in (None, by)]
+    if not shared:
+        notes.append(
+            f"{now}: the traces don't both name {f'{only}s' if only else 'sites or operators'}. "
+            'Record both with with_stack=True (profiler) or stacks="all" (snapshot).'
+        )
+    wanted, breakdowns = parts(before, after), []
+    for by in shared:
+        old_shares, new_shares = break_down(old, before, by, wanted), break_down(new, after, by, wanted)
+        for part in wanted:
+            rows = [row._asdict() for row in changes(old_shares[part], new_shares[part])]
+            breakdowns.append({"part": part, "by": by, "rows": rows})
+    return {"old": was, "new": now, "figures": figures, "breakdowns": breakdowns}
+
+
+def comparison_text(comparison: dict[str, Any], top: int | None) -> str:
+    sections, headers = [], ["old", "new", "change"]
+    for device in comparison["devices"]:
+        label = device["new"] if device["old"] == device["new"] else f"{device['old']} -> {device['new']}"
+        rows = ([name, *_three_cells(name, values)] for name, values in device["figures"].items())
+        sections.append(table([label, *headers], rows))
+        for found in device["breakdowns"]:
+            cells = [[row["name"], *_three_cells("peak", row)] for row in found["rows"]]
+            sections.append(_titled_table(label, found, headers, cells, top))
+    return page(sections, comparison["notes"])
+
+
+def _titled_table(
+    device: str, found: dict[str, Any], headers: list[str], cells: list[list[str]], top: int | None
+) -> str:
+    if not cells:
+        return ""
+    title, shown = f"{device}: {_PART_TITLES[found['part']]}, by {found['by']}", cells[:top]
+    return section(title, table([found["by"], *headers], shown), len(cells) - len(shown))
+
+
+def _three_cells(figure: str, values: dict[str, Any]) -> list[str]:
+    change = values["change"]
+    sign = "+" if change is not None and change > 0 else ""
+    return [_figure(figure, values["old"]), _figure(figure, values["new"]), sign + _figure(figure, change)]
+
+
+def _figure(name: str, value: int | None) -> str:
+    return format_count(value) if name in _COUNTS else format_size(value)
+
+
+def _with_lines(share: dict[str, Any]) -> str:
+    lines = share["lines"]
+    listed = ", ".join(map(str, lines[:3])) + (", ..." if len(lines) > 3 else "")
+    return f"{share['name']} (line{'s' if len(lines) > 1 else ''} {listed})" if lines else str(share["name"])
