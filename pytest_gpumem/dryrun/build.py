@@ -9,6 +9,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from pytest_gpumem.dryrun import stubs
 from pytest_gpumem.dryrun.toolkit import Toolkit
 from pytest_gpumem.errors import GpumemError
 
@@ -58,8 +59,10 @@ def _is_complete(folder: Path) -> bool:
 
 
 def _fingerprint(toolkit: Toolkit) -> str:
-    digest = hashlib.sha256(repr((platform.machine(), platform.libc_ver())).encode())
-    for path in [*sorted(SOURCES.rglob("*.[ch]")), Path(__file__), toolkit.headers / "driver_types.h"]:
+    sizes = {name: path.stat().st_size for name, path in stubs.libraries(toolkit).items()}
+    digest = hashlib.sha256(repr((platform.machine(), platform.libc_ver(), toolkit.version, sizes)).encode())
+    recipe = [SOURCES.with_name(name) for name in ("build.py", "exports.py", "stubs.py")]
+    for path in [*sorted(SOURCES.rglob("*.[ch]")), *recipe, toolkit.headers / "driver_types.h"]:
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 
@@ -74,8 +77,10 @@ def _find_compiler() -> list[str]:
 
 
 def _compile(compiler: list[str], toolkit: Toolkit, folder: Path) -> None:
-    sources = [*map(str, sorted(SOURCES.glob("*.c")))]
+    (folder / "stubs.c").write_text(stubs.source(toolkit), encoding="utf-8")
+    sources = [str(path) for path in [*sorted(SOURCES.glob("*.c")), folder / "stubs.c"]]
     options = ["-std=gnu11", "-fexceptions", "-Wl,-Bsymbolic", f"-I{SOURCES}", f"-I{toolkit.headers}"]
+    options.append(f"-DTOOLKIT_VERSION={toolkit.version[0] * 1000 + toolkit.version[1] * 10}")
     _link(compiler, folder / RUNTIME, [*options, *sources, "-pthread", "-ldl"])
     (folder / "alias.c").write_text("int gpumem_alias;\n", encoding="utf-8")
     for alias in ALIASES:

@@ -14,6 +14,7 @@ from pytest_gpumem.errors import GpumemError
 Watcher = Callable[[str, str], None]
 
 MACHINE_VARIABLE = "GPUMEM_DRY_RUN_MACHINE"
+UUID_FORMAT = "GPU-00000000-0000-0000-0000-%012x"  # also in runtime/runtime.h
 
 _watcher: Watcher | None = None
 
@@ -106,13 +107,21 @@ def _prepare(machine: Machine) -> tuple[list[Path], dict[str, str]]:
     names = {library.name for library in libraries}
     preloaded = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
     others = [path for path in preloaded if Path(path).name not in names]
+    compiled = folder.parent / "compiled" / machine.gpu
     return libraries, {
         "LD_PRELOAD": ":".join([*others, *map(str, libraries)]),
         MACHINE_VARIABLE: _describe(machine),
         build.CACHE_VARIABLE: str(folder.parent),
-        "TORCH_CUDNN_V8_API_DISABLED": "1",
-        "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1",
-        "TORCH_DISABLE_NATIVE_JIT": "1",
+        # No real GPU has these ids, so a real driver that is loaded by its path finds none.
+        "CUDA_VISIBLE_DEVICES": ",".join(UUID_FORMAT % index for index in range(machine.count)),
+        "TRITON_LIBCUDA_PATH": str(folder),
+        # Autotuning with no timings picks kernels at random. A real run must never inherit those choices.
+        "TRITON_CACHE_DIR": str(compiled / "triton"),
+        "TORCHINDUCTOR_CACHE_DIR": str(compiled / "inductor"),
+        "TORCHINDUCTOR_AUTOTUNE_REMOTE_CACHE": "0",
+        "TORCHINDUCTOR_BUNDLED_AUTOTUNE_REMOTE_CACHE": "0",
+        "TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE": "0",
+        "TORCHINDUCTOR_AUTOGRAD_REMOTE_CACHE": "0",
     }
 
 

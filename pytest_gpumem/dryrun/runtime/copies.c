@@ -1,0 +1,95 @@
+/* Copies. What is read from a device is zero, with one exception: a small value that was copied there comes
+ * back as it was, until any kernel runs. DistributedDataParallel sends its bookkeeping on such round trips,
+ * and does not survive zeros. */
+#include "runtime.h"
+
+#define LARGEST_VALUE (256UL << 10)
+#define MOST_BYTES (16UL << 20)
+#define BOOKKEEPING 4096 /* charged for each value, which keeps the list short */
+
+static struct value { struct value *next; uintptr_t start; size_t size; char bytes[]; } *_Atomic known;
+static size_t known_bytes;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+/* These three need the lock held. */
+
+static void forget(uintptr_t start, size_t size) {
+  struct value *kept = NULL;
+  for (struct value *value = known, *next; value; value = next) {
+    next = value->next;
+    if (value->start < start + size && start < value->start + value->size) {
+      known_bytes -= value->size + BOOKKEEPING;
+      free(value);
+    } else {
+      value->next = kept;
+      kept = value;
+    }
+  }
+  known = kept;
+}
+
+static const char *recall(uintptr_t start, size_t size) {
+  for (struct value *value = known; value; value = value->next)
+    if (value->start <= start && start + size <= value->start + value->size)
+      return value->bytes + (start - value->start);
+  return NULL;
+}
+
+static void overwrite(uintptr_t start, const char *bytes, size_t size) {
+  struct value *value = bytes && size <= LARGEST_VALUE ? malloc(sizeof *value + size) : NULL;
+  if (value) memcpy(value->bytes, bytes, size); /* first, since `bytes` may be about to be forgotten */
+  if (known_bytes > MOST_BYTES) forget(0, UINTPTR_MAX);
+  else forget(start, size);
+  if (!value) return;
+  value->next = known;
+  value->start = start;
+  value->size = size;
+  known = value;
+  known_bytes += size + BOOKKEEPING;
+}
+
+int computed(void) {
+  if (!known) return 0;
+  pthread_mutex_lock(&lock);
+  forget(0, UINTPTR_MAX);
+  pthread_mutex_unlock(&lock);
+  return 0;
+}
+
+/* The addresses give the direction, whatever the caller says it is. */
+static int copy(const char *call, void *to, const void *from, size_t size) {
+  if (size == 0) return 0;
+  if (!to || !from) return cudaErrorInvalidValue;
+  bool from_device = device_of(from) >= 0, to_device = device_of(to) >= 0;
+  if (from_device && !to_device) report_read(call);
+  pthread_mutex_lock(&lock);
+  const char *bytes = from_device ? recall((uintptr_t)from, size) : from;
+  if (to_device) overwrite((uintptr_t)to, bytes, size);
+  else if (bytes) memmove(to, bytes, size);
+  else memset(to, 0, size);
+  pthread_mutex_unlock(&lock);
+  return 0;
+}
+
+int cudaMemcpy(void *to, const void *from, size_t size) { return copy(__func__, to, from, size); }
+int cudaMemcpyAsync(void *to, const void *from, size_t size) { return copy(__func__, to, from, size); }
+
+int cudaMemcpyPeer(void *to, int to_device, const void *from, int from_device, size_t size) {
+  return copy(__func__, to, from, size);
+}
+ALSO_NAMED(cudaMemcpyPeer, cudaMemcpyPeerAsync)
+
+int cudaMemcpy2D(char *to, size_t to_pitch, const char *from, size_t from_pitch, size_t width, size_t height) {
+  if (device_of(to) >= 0) return computed();
+  int status = 0;
+  for (size_t row = 0; row < height && !status; row++)
+    status = copy(__func__, to + row * to_pitch, from + row * from_pitch, width);
+  return status;
+}
+ALSO_NAMED(cudaMemcpy2D, cudaMemcpy2DAsync)
+
+int cudaMemset(void *start, int byte, size_t size) {
+  if (is_pinned(start)) memset(start, byte, size);
+  return computed();
+}
+ALSO_NAMED(cudaMemset, cudaMemsetAsync)

@@ -1,0 +1,53 @@
+/* A CUDA runtime and driver with no GPU behind them. Memory is addresses, and kernels do nothing. torch's
+ * own kernel dispatch and caching allocator run on top unchanged.
+ *
+ * These files hold the calls that have something to answer. stubs.py writes all the others. A function here
+ * leaves out the trailing parameters that it ignores, which every Linux calling convention allows, and returns
+ * a status as an int: 0 is success in each of NVIDIA's libraries. */
+#pragma once
+#define _GNU_SOURCE
+#include <driver_types.h>
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define MAX_DEVICES 16
+#define UUID_FORMAT "GPU-00000000-0000-0000-0000-%012x" /* also in loader.py */
+
+#define INTERNAL __attribute__((visibility("hidden")))
+#define ALSO_NAMED(name, other) extern __typeof__(name) other __attribute__((alias(#name)));
+
+/* devices.c */
+struct machine {
+  char name[32], product[64];
+  int count, capability, multiprocessors, threads_per_multiprocessor, shared_memory, l2_cache;
+  size_t capacity;
+};
+INTERNAL extern struct machine machine;
+INTERNAL extern __thread int current_device;
+INTERNAL bool is_device(int ordinal);
+INTERNAL size_t bytes_in_use_on_card(int index); /* by its place in the machine, not among the visible */
+
+/* memory.c */
+INTERNAL int device_of(const void *address); /* -1 for the host's memory */
+INTERNAL size_t bytes_in_use(int device);
+
+/* pinned.c */
+INTERNAL bool is_pinned(const void *address);
+
+/* copies.c */
+INTERNAL int computed(void); /* a kernel ran, so no value on any device is known now; returns success */
+
+/* watch.c */
+INTERNAL void report_read(const char *call);
+INTERNAL void report_cudnn(const char *call);
+INTERNAL int unmodelled(const char *call, int status); /* returns the status */
+INTERNAL int unmodelled_raises(const char *call, int status, void *caller);
+INTERNAL extern __thread bool expecting_refusal; /* while set, unmodelled() only returns its status */
+INTERNAL bool is_in_library(void *code, const char *name);
+
+/* A handle that nothing looks into. */
+INTERNAL int create_token(void **handle);

@@ -1,0 +1,110 @@
+"""Write C for every function of NVIDIA's libraries, so that none reaches real code with a made-up handle.
+
+The first rule that matches a function's name decides what it does. With no rule, it fails with an error that
+names it. All of these are weak symbols: a function of the same name in runtime/ replaces one.
+"""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from pytest_gpumem.dryrun.exports import driver_functions, library_functions
+from pytest_gpumem.dryrun.toolkit import Toolkit
+
+# Each library, and what one of its functions does when it is not modelled, with its "not supported" status.
+FAILS = "FAILS({}, %d)"
+RAISES = "RAISES({}, %d)"
+DRIVER_REFUSAL = FAILS % 801
+REFUSALS = {
+    "cudart": FAILS % 801,
+    "cudnn": FAILS % 3000,
+    "cupti": FAILS % 27,
+    "nccl": FAILS % 5,
+    "cublas": RAISES % 15,
+    "cublasLt": RAISES % 15,
+    "cufft": RAISES % 16,
+    "curand": RAISES % 999,
+    "cusolver": RAISES % 9,
+    "cusparse": RAISES % 10,
+    "cusparseLt": RAISES % 10,
+}
+
+RULES = {
+    # Left to the real library, which does these on the host.
+    "": r"""
+        (cublas|cublasLt|cudnn|cufft|cupti|curand|cusolver|cusparse|nccl)Get(Cudart|MaxDevice)?(Version|Property)
+        (cuda|cublas|cublasLt|cudnn|cupti|cusparse|cusparseLt)Get(Last)?(Error|Status|Result)(String|Name)
+        cudaCreateChannelDesc cuptiGetCallbackName
+        cublasLt(MatmulDesc|MatmulPreference|MatrixLayout|Logger).*
+        cudnn(Create|Destroy|Get|Set)(?!Dropout)\w*Descriptor(Ex|_v\d)? cudnn(Create|Destroy)DropoutDescriptor
+        cudnnSetConvolution(GroupCount|MathType) cudnnGetRNNWeight(SpaceSize|Params)
+    """,
+    # Would write to device memory, and to nothing else.
+    "COMPUTES({})": r"""
+        (__cuda|cuda|cu)Launch(Cooperative)?Kernel(Ex|ExC)?(_ptsz)? cudaGraphLaunch cudaMemcpyToSymbol(Async)?
+        cuMemsetD(8|16|32)(Async|_v2)?
+        cublas[SDCZH](gemm|gemv|trsm)(_v2|Ex|Batched|StridedBatched) cublas[SDCZ]getrfBatched
+        cublasGemm(Batched|StridedBatched|GroupedBatched)?Ex cublasLtMatmul
+        cudnnSpatialTf(Sampler|GridGenerator)(Forward|Backward) cudnnBatchNormalizationForwardInference
+        cudnn(Set|Restore)DropoutDescriptor
+    """,
+    # Likewise, and a real card would have needed a workspace. torch caches plans, so only these calls recur.
+    "COMPUTES_IN_CUDNN({})": r"""
+        cudnnBackendExecute cudnnConvolution(Forward|BiasActivationForward|BackwardData|BackwardFilter)
+        cudnnBatchNormalization(ForwardTraining|Backward)Ex cudnnRNN(Forward|Backward(Data|Weights)_v8)
+        cudnnCTCLoss(_v8)?
+    """,
+    # Give a handle through their first parameter.
+    "CREATES({})": r"""
+        __cudaGetKernel cudaGraphInstantiate(WithFlags)? cuModule(Load|LoadData|LoadDataEx|GetFunction)
+        (cuda|cu)Library(LoadData|GetKernel) cuptiSubscribe
+    """,
+    # Have no result but their status.
+    "SUCCEEDS({})": r"""
+        __cuda(Register\w+|UnregisterFatBinary|PushCallConfiguration) cuda(Get|PeekAt)LastError
+        cuda(Device|Stream|Event)Synchronize cuda(Stream|Event)Query cu(Ctx|Stream)Synchronize
+        (cuda|cu)Func(SetAttribute|SetCacheConfig) cudaKernelSetAttributeForDevice
+        cudaThreadExchangeStreamCaptureMode cudaGraph(Exec)?Destroy cudaProfiler(Start|Stop)
+        cudaMemPool(TrimTo|SetAccess) cudaDeviceSetGraphMemAttribute cuMem(Map|Unmap|SetAccess)
+        cuModuleUnload (cuda|cu)LibraryUnload cuDevicePrimaryCtxRelease(_v2)? cuLogsUnregisterCallback
+        cublasSet(Workspace_v2|SmCountTarget) cudnnBackendFinalize
+        (cufft|curand|cusolver|cusparse)\w*Destroy\w* ncclGroup(Start|End)
+        cuptiActivity(Enable\w*|Disable|FlushAll|Register\w+|SetAttribute|PushExternalCorrelationId)
+        cupti(EnableCallback|EnableDomain|Unsubscribe|Finalize)
+    """,
+}
+
+PREAMBLE = """\
+#include "runtime.h"
+#define STUB __attribute__((weak)) int
+#define SUCCEEDS(name) STUB name(void) { return 0; }
+#define CREATES(name) STUB name(void **handle) { return create_token(handle); }
+#define COMPUTES(name) STUB name(void) { return computed(); }
+#define COMPUTES_IN_CUDNN(name) STUB name(void) { report_cudnn(#name); return computed(); }
+#define FAILS(name, status) STUB name(void) { return unmodelled(#name, status); }
+#define RAISES(name, status) \\
+  STUB name(void) { return unmodelled_raises(#name, status, __builtin_return_address(0)); }
+"""
+
+
+def libraries(toolkit: Toolkit) -> dict[str, Path]:
+    return {name: path for name in REFUSALS if (path := toolkit.library(name))}
+
+
+def source(toolkit: Toolkit) -> str:
+    rules = {stub: re.compile("|".join(patterns.split())) for stub, patterns in RULES.items()}
+    lines = [
+        next((stub for stub, names in rules.items() if names.fullmatch(name)), refusal).format(name)
+        for name, refusal in sorted(dict(_refusals(toolkit)).items())
+    ]
+    return PREAMBLE + "\n".join(lines) + "\n"
+
+
+def _refusals(toolkit: Toolkit) -> Iterator[tuple[str, str]]:
+    for name in driver_functions(toolkit.headers / "cuda.h"):
+        yield name, DRIVER_REFUSAL
+    for library, path in libraries(toolkit).items():
+        prefix = "cuda" if library == "cudart" else library
+        for name in library_functions(path):
+            if name.lstrip("_").startswith(prefix):
+                yield name, REFUSALS[library]
