@@ -1,0 +1,202 @@
+"""Boil a trace down to one test's picture, of a bounded size however long the test."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import fields
+from heapq import nlargest
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import msgspec
+
+from pytest_gpumem.analysis.activity import gpu_time_by_device
+from pytest_gpumem.analysis.attribution import Calls
+from pytest_gpumem.analysis.calltree import origin
+from pytest_gpumem.analysis.curve import OTHERS, thinned_curve
+from pytest_gpumem.analysis.operator_totals import NO_OPERATOR, OperatorRow, OperatorTotals
+from pytest_gpumem.analysis.operators import event_rows, find_calls, has_operators, size_bands
+from pytest_gpumem.analysis.picture import Block, DevicePicture, Operators, Picture, Region, Share, Slice
+from pytest_gpumem.analysis.profile import Profile
+from pytest_gpumem.analysis.sites import SiteFinder
+from pytest_gpumem.analysis.stacks import once_per_stack
+from pytest_gpumem.trace import MemoryLog, Stack, Trace
+
+MAX_NAME = 300
+_COLUMNS = [column.name for column in fields(OperatorRow)]
+
+_Place = Callable[[int], tuple[str, int]]
+"""An allocation's site and line, or its operator."""
+
+
+class Limits(NamedTuple):
+    buckets: int
+    shares: int
+    regions: int
+    slices: int
+    operators: int
+    blocks: int
+
+
+# A page holds a thousand tests, or one trace.
+FOR_A_TEST = Limits(buckets=100, shares=20, regions=100, slices=16, operators=60, blocks=320)
+FOR_A_TRACE = Limits(buckets=800, shares=200, regions=500, slices=200, operators=400, blocks=20_000)
+
+
+def describe(
+    trace: Trace,
+    profiles: dict[str, Profile],
+    finder: SiteFinder,
+    regions: Sequence[tuple[str, dict[str, tuple[int, int]]]] = (),
+    limits: Limits = FOR_A_TEST,
+) -> dict[str, Any]:
+    """A `Picture` as plain data. A region is a name and, by device, a [begin, end) range of events."""
+    zero, devices = origin(trace), {}
+    for device, profile in profiles.items():
+        log = profile.log
+        if log.unknown_because is not None:
+            devices[device] = DevicePicture(unknown_because=_short(log.unknown_because))
+            continue
+        calls = find_calls(trace, log) if has_operators(trace, device) else None
+        picture = devices[device] = _picture(profile, finder, calls, limits, zero)
+        ranges = [(name, *by_device[device]) for name, by_device in regions if device in by_device]
+        picture.region_count = len(ranges)
+        longest = nlargest(limits.regions, ranges, key=lambda region: region[2] - region[1])
+        picture.regions = [_region(profile, *region, zero) for region in longest]
+        picture.regions.sort(key=lambda region: (region.begin, -region.end))
+    gpu_time = {device: time._asdict() for device, time in gpu_time_by_device(trace).items()}
+    plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(Picture(devices, gpu_time)))
+    return plain
+
+
+def _picture(
+    profile: Profile, finder: SiteFinder, calls: Calls | None, limits: Limits, zero: float
+) -> DevicePicture:
+    log, picture = profile.log, DevicePicture(paired=profile.pairing is not None)
+    if log.stacks is not None and (calls is None or any(log.stacks)):
+        picture.grouped_by, place = "site", _by_site(log.stacks, finder)
+    elif calls is not None:
+        picture.grouped_by, place = "operator", lambda index: (_short(calls.label(index) or NO_OPERATOR), 0)
+    else:
+        place = _anywhere
+    picture.curve = thinned_curve(profile, lambda index: place(index)[0], limits.buckets, zero)
+    picture.at_peak = _shares(log, profile.at_peak(), place, limits.shares)
+    picture.unreleased = _shares(log, profile.unreleased, place, limits.shares)
+    failed = (request for request in log.out_of_memory if profile.begin <= request.position <= profile.end)
+    picture.out_of_memory = [[at - profile.begin, size] for at, size in failed][-limits.shares :]
+    if calls is not None and profile.begin < profile.end:
+        picture.operators = _operators(profile, calls, limits, zero)
+    return picture
+
+
+def _anywhere(index: int) -> tuple[str, int]:
+    return "(all allocations)", 0
+
+
+def _by_site(stacks: Sequence[Stack], finder: SiteFinder) -> _Place:
+    @once_per_stack
+    def place(stack: Stack) -> tuple[str, int]:
+        site = finder.site(stack)
+        return _short(site.name), site.line
+
+    return lambda index: place(stacks[index])
+
+
+def _shares(log: MemoryLog, allocations: Iterable[int], place: _Place, limit: int) -> list[Share]:
+    sizes: Counter[tuple[str, int]] = Counter()
+    counts: Counter[tuple[str, int]] = Counter()
+    for index in allocations:
+        key = place(index)
+        sizes[key] += log.sizes[index]
+        counts[key] += 1
+    shares = [Share(*key, size, counts[key]) for key, size in sizes.most_common()]
+    if rest := shares[limit:]:
+        shares[limit:] = [
+            Share(OTHERS, 0, sum(share.size for share in rest), sum(share.count for share in rest))
+        ]
+    return shares
+
+
+def _region(profile: Profile, name: str, begin: int, end: int, zero: float) -> Region:
+    begin, end = (min(max(index, profile.begin), profile.end) for index in (begin, end))
+    # A region is known by its events alone. It is drawn up to the next one, so that its last level shows.
+    first, last = (_time(profile, min(index, profile.end - 1), zero) for index in (begin, end))
+    return Region(_short(name), begin - profile.begin, end - profile.begin, first, last)
+
+
+def _time(profile: Profile, index: int, zero: float) -> float | None:
+    times = profile.log.times
+    return None if times is None or index < profile.begin else round(times[index] - zero, 3)
+
+
+def _operators(profile: Profile, calls: Calls, limits: Limits, zero: float) -> Operators:
+    log, begin, count = profile.log, profile.begin, profile.end - profile.begin
+    edges = sorted({begin + count * part // limits.slices for part in range(limits.slices + 1)})
+    windows = [range(left, right) for left, right in pairwise(edges)]
+    totals = OperatorTotals(log, calls, profile.pairing, profile.left_out)
+    tables = [totals.table(window) for window in windows]
+    traffic: Counter[str] = Counter()
+    for row in (row for table in tables for row in table):
+        traffic[row.operator] += row.allocated + row.freed
+    kept = dict(traffic.most_common(limits.operators))
+    names: dict[str, int] = {}
+
+    def number(name: str) -> int:
+        return names.setdefault(name, len(names))
+
+    slices = []
+    for window, table in zip(windows, tables, strict=True):
+        rows: list[list[int | None]] = [
+            [number(row.operator), *(getattr(row, column) for column in _COLUMNS[1:])]
+            for row in table
+            if row.operator in kept
+        ]
+        bands = size_bands(log.sizes[index] for index in window if index not in profile.left_out)
+        times = _time(profile, window[0], zero), _time(profile, window[-1], zero)
+        slices.append(
+            Slice(window.start - begin, window.stop - begin, *times, rows, [list(b) for b in bands])
+        )
+    blocks, block_count = _blocks(profile, calls, windows, limits.blocks, zero, number)
+    return Operators([_short(name) for name in names], _COLUMNS, len(traffic), slices, blocks, block_count)
+
+
+def _blocks(
+    profile: Profile,
+    calls: Calls,
+    windows: list[range],
+    limit: int,
+    zero: float,
+    number: Callable[[str], int],
+) -> tuple[list[Block], int]:
+    """The memory events, or else the largest of each slice, so that every time window has some."""
+    log, pairing = profile.log, profile.pairing
+    if pairing is None:
+        return [], 0
+    sizes, earlier, left_out = log.sizes, set(pairing.earlier), profile.left_out
+    parts = [
+        [i for i in window if i in earlier or (sizes[i] > 0 and i not in left_out)] for window in windows
+    ]
+    count = sum(map(len, parts))
+    if count > limit:
+        parts = [nlargest(limit // len(parts), part, key=lambda index: abs(sizes[index])) for part in parts]
+    chosen = sorted(index for part in parts for index in part)
+    blocks = [
+        Block(
+            operator=None if row.operator is None else number(row.operator),
+            size=row.size,
+            allocation=None if row.allocation is None else row.allocation - profile.begin,
+            release=None if row.release is None else row.release - profile.begin,
+            allocated_at=None if row.allocated_at is None else round(row.allocated_at, 3),
+            released_at=None if row.released_at is None else round(row.released_at, 3),
+            released_by=None if row.released_by is None else number(row.released_by),
+            path=number(" > ".join(row.path)),
+        )
+        for row in event_rows(log, calls, pairing, chosen, range(profile.begin, len(sizes)), zero)
+    ]
+    return blocks, count
+
+
+def _short(text: str) -> str:
+    """Bounded, and fit for JSON: a file's name can hold bytes that are not UTF-8."""
+    if len(text) > MAX_NAME:
+        text = f"{text[: MAX_NAME // 3]}…{text[-MAX_NAME * 2 // 3 + 1 :]}"
+    return text if text.isascii() else text.encode(errors="replace").decode()

@@ -1,0 +1,129 @@
+"""Drive a headless Chromium over its debugging pipe."""
+
+import base64
+import json
+import os
+import select
+import signal
+import subprocess
+
+FLAGS = [
+    "--headless",
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--remote-debugging-pipe",
+]
+PATIENCE = 120
+
+# Pictures are unpacked in the background, and the page says when it is busy.
+SETTLE = """new Promise(function check(done) {
+  const isBusy = document.readyState !== 'complete' || document.querySelector('[aria-busy=true]');
+  setTimeout(isBusy ? () => check(done) : done, 5);
+})"""
+
+
+class Chromium:
+    def __init__(self, program, profile):
+        sandbox = ["--no-sandbox"] if os.geteuid() == 0 else []
+        # Chromium reads commands from descriptor 3, and answers on 4.
+        command = [
+            "sh",
+            "-c",
+            'exec "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1',
+            "sh",
+            program,
+            *FLAGS,
+            *sandbox,
+        ]
+        self._process = subprocess.Popen(
+            [*command, f"--user-data-dir={profile}"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            start_new_session=True,
+        )
+        self._buffer, self._last_id, self._session, self.events = b"", 0, {}, []
+        target = self.send("Target.createTarget", url="about:blank")
+        self._session = self.send("Target.attachToTarget", flatten=True, **target)
+        for domain in ("Page", "Runtime", "Log", "Network"):
+            self.send(f"{domain}.enable")
+        self.resize(1200, 900)
+
+    def close(self):
+        os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.communicate()
+
+    def send(self, method, **params):
+        self._last_id += 1
+        message = {"id": self._last_id, "method": method, "params": params, **self._session}
+        self._process.stdin.write(json.dumps(message).encode() + b"\0")
+        while (reply := self._receive()).get("id") != self._last_id:
+            self.events.append(reply)
+        assert "error" not in reply, reply
+        return reply["result"]
+
+    def _receive(self):
+        while b"\0" not in self._buffer:
+            assert select.select([self._process.stdout], [], [], PATIENCE)[0], "Chromium does not answer"
+            received = self._process.stdout.read(1 << 20)
+            assert received, "Chromium has exited"
+            self._buffer += received
+        message, self._buffer = self._buffer.split(b"\0", 1)
+        return json.loads(message)
+
+    def open(self, url):
+        self.events.clear()
+        self.send("Page.navigate", url=url)
+        while not self.seen("Page.loadEventFired"):
+            self.events.append(self._receive())
+        self.evaluate(SETTLE)
+
+    def seen(self, method):
+        return [event["params"] for event in self.events if event.get("method") == method]
+
+    def evaluate(self, expression):
+        reply = self.send("Runtime.evaluate", expression=expression, awaitPromise=True, returnByValue=True)
+        assert "exceptionDetails" not in reply, reply
+        return reply["result"].get("value")
+
+    def each(self, selector, expression="node.textContent"):
+        return self.evaluate(
+            f"[...document.querySelectorAll({json.dumps(selector)})].map(node => {expression})"
+        )
+
+    def rows(self, selector):
+        return self.each(f"{selector} tbody tr", "[...node.cells].map(cell => cell.textContent)")
+
+    def act(self, selector, action):
+        self.evaluate(f"(node => {{ {action} }})(document.querySelector({json.dumps(selector)})); {SETTLE}")
+
+    def click(self, selector):
+        self.act(selector, "node.click()")
+
+    def enter(self, name, value):
+        events = "['input', 'change'].forEach(kind => node.dispatchEvent(new Event(kind)))"
+        self.act(f"[name={name}]", f"node.value = {json.dumps(value)}; {events}")
+
+    def mouse(self, selector, *moves):
+        """Each move is a kind of mouse event, and a fraction of the element's width."""
+        self.act(selector, "node.scrollIntoView()")
+        [box] = self.each(selector, "node.getBoundingClientRect().toJSON()")
+        for kind, fraction in moves:
+            place = {"x": box["x"] + box["width"] * fraction, "y": box["y"] + box["height"] / 2}
+            self.send("Input.dispatchMouseEvent", type=kind, button="left", **place)
+
+    def resize(self, width, height):
+        self.send(
+            "Emulation.setDeviceMetricsOverride",
+            width=width,
+            height=height,
+            deviceScaleFactor=1,
+            mobile=False,
+        )
+
+    def screenshot(self):
+        return base64.b64decode(self.send("Page.captureScreenshot")["data"])
