@@ -1,0 +1,173 @@
+"""An allocator snapshot, as PyTorch's memory viewer opens it: a pickle of plain containers."""
+
+import os
+import pickle
+import re
+from collections import defaultdict
+from typing import Any
+
+from pytest_gpumem.analysis.pairing import pair
+from pytest_gpumem.analysis.stacks import once_per_stack
+from pytest_gpumem.errors import GpumemError
+from pytest_gpumem.report.segments import Extent, Segment, SpareAddresses, covering, filled, place_changes
+from pytest_gpumem.report.trace_file import trace_file
+from pytest_gpumem.trace import Frame, MemoryLog, Stack, Trace
+
+# The viewer's own unpickler reads nothing newer.
+_PROTOCOL = 4
+_SMALL_SEGMENT = 2 << 20
+
+_Record = dict[str, Any]
+
+
+def write_snapshot(trace: Trace, path: str | os.PathLike[str]) -> None:
+    logs = {device: log for device, log in trace.memory.items() if log.unknown_because is None}
+    for device, log in logs.items():
+        if log.addresses is None:
+            raise GpumemError(f"A snapshot needs addresses, and {device} has none. Write a timeline instead.")
+    indices, frames = _device_indices(list(logs)), _Frames()
+    histories: list[list[_Record]] = [[] for _ in range(max(indices.values(), default=-1) + 1)]
+    segments: list[_Record] = []
+    for device, log in logs.items():
+        histories[indices[device]], final = _history_and_segments(log, indices[device], frames)
+        segments += final
+    snapshot = {
+        "segments": segments,
+        "device_traces": histories,
+        "external_annotations": _annotations(trace),
+        # The format has only numbered GPUs with a pool. The viewer ignores this key.
+        "gpumem_devices": [
+            {
+                "index": indices[device],
+                "name": device,
+                "has_start": log.start is not None,
+                "has_pool": log.reserved_start is not None,
+            }
+            for device, log in logs.items()
+        ],
+    }
+    with trace_file(path) as write:
+        write(pickle.dumps(snapshot, _PROTOCOL))
+
+
+def _device_indices(devices: list[str]) -> dict[str, int]:
+    gpus = (re.fullmatch(r"cuda:(0|[1-9][0-9]{0,2})", device) for device in devices)
+    indices = {gpu[0]: int(gpu[1]) for gpu in gpus if gpu}
+    for device in devices:
+        indices.setdefault(device, max(indices.values(), default=-1) + 1)
+    return indices
+
+
+class _Frames:
+    """One list for each stack and one dict for each frame, which the pickle then holds once."""
+
+    def __init__(self) -> None:
+        self._frames: dict[Frame, _Record] = {}
+        self._of_stack = once_per_stack(self._convert)
+
+    def of(self, log: MemoryLog, event: int | None) -> list[_Record]:
+        return self._of_stack(() if log.stacks is None or event is None else log.stacks[event])
+
+    def _convert(self, stack: Stack) -> list[_Record]:
+        records = ({"filename": file, "line": line, "name": function} for file, line, function in stack)
+        return list(map(self._frames.setdefault, stack, records))
+
+
+def _history_and_segments(
+    log: MemoryLog, device: int, frames: _Frames
+) -> tuple[list[_Record], list[_Record]]:
+    sizes, addresses, pairing = log.sizes, log.addresses or (), pair(log)
+    used = {Extent(address, size) for address, size in set(zip(addresses, map(abs, sizes), strict=True))}
+    spare = SpareAddresses(used, max((size for _, size in log.reservations), default=0))
+    made_by = {Extent(addresses[index], sizes[index]): index for index in pairing.unreleased}
+    # Readers work the start back from the end, so what was there all along is one block with no frames.
+    start = -sum(sizes[index] for index in pairing.earlier) if log.start is None else log.start
+    older = start + sum(sizes) - sum(block.size for block in made_by)
+    survivors = sorted([*made_by, *([spare.take(older)] if older > 0 else [])])
+    following = [addresses[at] if at < len(sizes) and sizes[at] > 0 else None for at, _ in log.reservations]
+    changes, grown = place_changes(
+        [(size, address) for (_, size), address in zip(log.reservations, following, strict=True)],
+        survivors,
+        spare,
+    )
+    segments = list(filled([*grown, *covering(used, changes)], survivors))
+    if log.reserved_start is not None:
+        pool = log.reserved_start + sum(size for _, size in log.reservations)
+        if _total(segments) > pool:  # Expandable segments, or an older pool that shrank.
+            segments = list(filled([], survivors))
+        if _total(segments) < pool:
+            segments.append(Segment(spare.take(pool - _total(segments)), []))
+    records = [
+        _segment(segment, device, [frames.of(log, made_by.get(b)) for b in segment.blocks])
+        for segment in segments
+    ]
+    return _history(log, changes, frames), records
+
+
+def _total(segments: list[Segment]) -> int:
+    return sum(segment.extent.size for segment in segments)
+
+
+def _history(log: MemoryLog, changes: list[Extent], frames: _Frames) -> list[_Record]:
+    def entry(action: str, address: int, size: int, event: int, has_frames: bool = True) -> _Record:
+        record = {
+            "action": action,
+            "addr": address,
+            "size": size,
+            "stream": 0,
+            "frames": frames.of(log, event if has_frames else None),
+        }
+        if log.times:
+            record["time_us"] = round(log.times[min(event, len(log.times) - 1)])
+        return record
+
+    between: defaultdict[int, list[_Record]] = defaultdict(list)
+    for (position, size), segment in zip(log.reservations, changes, strict=True):
+        action = "segment_alloc" if size > 0 else "segment_free"
+        between[position].append(entry(action, *segment, position, size > 0 and position < len(log.sizes)))
+    for position, size in log.out_of_memory:
+        # How much the device had free is not known.
+        between[position].append(entry("oom", 0, size, position, False) | {"device_free": float("nan")})
+    history: list[_Record] = []
+    for index, (size, address) in enumerate(zip(log.sizes, log.addresses or (), strict=True)):
+        history += between.get(index, ())
+        record = entry("alloc" if size > 0 else "free_requested", address, abs(size), index)
+        history += [record] if size > 0 else [record, record | {"action": "free_completed"}]
+    return history + between[len(log.sizes)]
+
+
+def _segment(segment: Segment, device: int, stacks: list[list[_Record]]) -> _Record:
+    def block(address: int, size: int, state: str, frames: list[_Record]) -> _Record:
+        return {"address": address, "size": size, "requested_size": size, "state": state, "frames": frames}
+
+    blocks, reached = [], segment.extent.address
+    for extent, frames in zip(segment.blocks, stacks, strict=True):
+        blocks += [
+            block(reached, extent.address - reached, "inactive", []),
+            block(*extent, "active_allocated", frames),
+        ]
+        reached = extent.end
+    blocks.append(block(reached, segment.extent.end - reached, "inactive", []))
+    held = sum(extent.size for extent in segment.blocks)
+    return {
+        "device": device,
+        "address": segment.extent.address,
+        "total_size": segment.extent.size,
+        **dict.fromkeys(("allocated_size", "active_size", "requested_size"), held),
+        "stream": 0,
+        "segment_type": "small" if segment.extent.size <= _SMALL_SEGMENT else "large",
+        "segment_pool_id": (0, 0),
+        "is_expandable": False,
+        "frames": [],
+        "blocks": [record for record in blocks if record["size"]],
+    }
+
+
+def _annotations(trace: Trace) -> list[_Record]:
+    marks = [
+        {"name": span.name, "stage": stage, "device": 0, "time_us": round(time)}
+        for span in trace.spans
+        if span.kind == "annotation"
+        for stage, time in (("START", span.start), ("END", span.end))
+    ]
+    return sorted(marks, key=lambda mark: mark["time_us"])

@@ -1,0 +1,195 @@
+"""A Chrome trace for Perfetto. It speaks Kineto's dialect, so tools for that, and our reader, take it too."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import accumulate, chain, count, islice, repeat
+from typing import Any
+
+import msgspec
+
+from pytest_gpumem.analysis.calltree import ROOT, CallTree, origin
+from pytest_gpumem.analysis.sites import SiteFinder
+from pytest_gpumem.analysis.stacks import once_per_stack
+from pytest_gpumem.report.lanes import Lane, Lanes, Slice
+from pytest_gpumem.report.trace_file import trace_file
+from pytest_gpumem.trace import Activity, MemoryLog, Stack, Thread, Trace
+
+# A GPU's process has its index as its id, as in Kineto's traces. The others come after this one.
+HOST = 1_000_000
+_MAIN_THREAD = "main"
+_CATEGORIES = {
+    "operator": "cpu_op",
+    "module": "python_function",
+    "annotation": "user_annotation",
+    "launch": "cuda_runtime",
+    "kernel": "kernel",
+    "memcpy": "gpu_memcpy",
+    "memset": "gpu_memset",
+}
+# c10::DeviceType. An allocator that torch has no name for is PrivateUse1.
+_CPU, _CUDA, _OTHER = 0, 1, 20
+_BATCH = 10_000
+
+_Event = dict[str, Any]
+
+
+def write_timeline(trace: Trace, path: str | os.PathLike[str]) -> None:
+    events = _events(trace)
+    with trace_file(path) as write:
+        write(b'{"schemaVersion":1,"displayTimeUnit":"ms","traceEvents":[')
+        separator = b""
+        while batch := list(islice(events, _BATCH)):
+            write(separator + msgspec.json.encode(batch)[1:-1])
+            separator = b",\n"
+        write(b"]}\n")
+
+
+def _events(trace: Trace) -> Iterator[_Event]:
+    lanes, pids = Lanes(origin(trace)), _process_ids(trace)
+    slices = lanes.place(HOST, "thread", ((span.thread, span) for span in trace.spans))
+    for device, pid in pids.items():
+        slices += lanes.place(pid, "stream", ((w.stream, w) for w in trace.activities if w.device == device))
+    arrows = _arrows(slices)
+    for placed in slices:
+        yield _slice_event(placed)
+        # An arrow's end binds to the slice that was opened last, so it comes before any inner slice.
+        yield from arrows.get(id(placed), ())
+    for device, log in trace.memory.items():
+        if log.unknown_because is None:
+            yield from _memory_events(trace, device, pids[device], lanes)
+    for order, (name, pid) in enumerate([("host", HOST), *pids.items()]):
+        yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": _text(name)}}
+        yield {"ph": "M", "name": "process_sort_index", "pid": pid, "args": {"sort_index": order}}
+    for lane in lanes.lanes.values():
+        yield {
+            "ph": "M",
+            "name": "thread_name",
+            "pid": lane.pid,
+            "tid": lane.tid,
+            "args": {"name": _text(lane.name)},
+        }
+
+
+def _process_ids(trace: Trace) -> dict[str, int]:
+    devices = dict.fromkeys(chain(trace.memory, (work.device for work in trace.activities)))
+    gpus = {device: re.fullmatch(r"cuda:(0|[1-9][0-9]{0,4})", device) for device in devices}
+    return {
+        device: int(gpu[1]) if gpu else HOST + order for order, (device, gpu) in enumerate(gpus.items(), 1)
+    }
+
+
+def _slice_event(placed: Slice) -> _Event:
+    work = placed.work
+    event = _at(placed.lane, placed.start, ph="X", cat=_CATEGORIES[work.kind], name=_text(work.name))
+    event["dur"] = (placed.end - placed.start) / 1000
+    event["args"] = {} if work.correlation is None else {"correlation": work.correlation}
+    return event
+
+
+def _at(lane: Lane, time: int, **rest: object) -> _Event:
+    return {**rest, "pid": lane.pid, "tid": lane.tid, "ts": time / 1000}
+
+
+def _arrows(slices: list[Slice]) -> dict[int, list[_Event]]:
+    """The ends of arrows from operators to launches, and on to their work, by the id of their slice."""
+    launches = {
+        s.work.correlation: s for s in slices if s.work.kind == "launch" and s.work.correlation is not None
+    }
+    spare_ids = count(max((s.work.correlation or 0 for s in slices), default=0) + 1)
+    ends: dict[int, list[_Event]] = {}
+
+    def connect(source: Slice, target: Slice, category: str, number: int) -> None:
+        shared = {"cat": category, "name": category, "id": number}
+        ends.setdefault(id(source), []).append(_at(source.lane, source.start, ph="s", **shared))
+        ends.setdefault(id(target), []).append(_at(target.lane, target.start, ph="f", bp="e", **shared))
+
+    used = set()
+    for placed in slices:
+        correlation = placed.work.correlation
+        if isinstance(placed.work, Activity) and correlation is not None and correlation in launches:
+            launch, is_first = launches[correlation], correlation not in used
+            used.add(correlation)
+            # A graph's launch starts many kernels, and each arrow needs an id of its own.
+            connect(launch, placed, "ac2g", correlation if is_first else next(spare_ids))
+            if is_first and launch.operator is not None:
+                connect(launch.operator, launch, "launch", next(spare_ids))
+    return ends
+
+
+def _memory_events(trace: Trace, device: str, pid: int, lanes: Lanes) -> Iterator[_Event]:
+    """For each event, the counters that Perfetto draws and the instant that says what changed."""
+    log, site_of = trace.memory[device], once_per_stack(partial(_site_text, SiteFinder()))
+    kind, index = (_CPU, -1) if device == "cpu" else (_CUDA, pid) if pid < HOST else (_OTHER, pid - HOST)
+    identity = {"Device Type": kind, "Device Id": index, "Device": _text(device)}
+    # Readers sort by time, so it must never run backwards. With no times, an event takes a microsecond.
+    times = list(
+        accumulate(map(lanes.nanoseconds, log.times), max)
+        if log.times
+        else range(0, 1000 * len(log.sizes), 1000)
+    )
+    threads = _threads(trace, log)
+    levels = log.levels or islice(accumulate(log.sizes, initial=log.start or 0), 1, None)
+    level_name = "allocated" if log.start is not None else "allocated since the start"
+    drawn = None
+    for event, (size, level, reserved) in enumerate(
+        zip(log.sizes, levels, _reserved_levels(log), strict=False)
+    ):
+        args: _Event = {**identity, "Bytes": size}
+        if log.addresses is not None:
+            args["Addr"] = log.addresses[event]
+        if log.start is not None:
+            args["Total Allocated"] = level
+        if reserved is not None:
+            args["Total Reserved"] = reserved
+        if log.operators is not None and (operator := log.operators[event]):
+            args["Operator"] = _text(operator)
+        if size > 0 and log.stacks is not None and log.stacks[event]:
+            args["Site"] = site_of(log.stacks[event])
+        yield _instant("[memory]", lanes.lane(HOST, "thread", threads[event]), times[event], args)
+        yield _counter(level_name, pid, times[event], level)
+        if reserved is not None and reserved != drawn:
+            yield _counter("reserved", pid, times[event], reserved)
+            drawn = reserved
+    for position, size in log.out_of_memory:
+        thread, time = (
+            (threads[max(position - 1, 0)], times[max(position - 1, 0)]) if times else (_MAIN_THREAD, 0)
+        )
+        yield _instant("[OutOfMemory]", lanes.lane(HOST, "thread", thread), time, {**identity, "Bytes": size})
+
+
+def _site_text(finder: SiteFinder, stack: Stack) -> str:
+    site = finder.site(stack)
+    return _text(f"{site.name}, line {site.line}")
+
+
+def _instant(name: str, lane: Lane, time: int, args: _Event) -> _Event:
+    return _at(lane, time, ph="i", s="t", cat="cpu_instant_event", name=name, args=args)
+
+
+def _counter(name: str, pid: int, time: int, level: int) -> _Event:
+    return {"ph": "C", "name": name, "pid": pid, "ts": time / 1000, "args": {"bytes": level}}
+
+
+def _threads(trace: Trace, log: MemoryLog) -> Sequence[Thread]:
+    if log.threads is not None:
+        return log.threads
+    tree = CallTree(trace)
+    usual = tree.spans[0].thread if tree.spans else _MAIN_THREAD
+    return [usual if span == ROOT else tree.spans[span].thread for span in tree.locate(log)]
+
+
+def _reserved_levels(log: MemoryLog) -> Iterator[int | None]:
+    if log.reserved_start is None:
+        return repeat(None)
+    changes: Counter[int] = Counter({0: log.reserved_start})
+    for position, size in log.reservations:
+        changes[position] += size
+    return accumulate(map(changes.get, count(), repeat(0)))
+
+
+def _text(name: str) -> str:
+    """A file's name can hold bytes that are not UTF-8, which JSON can't."""
+    return name if name.isascii() else name.encode(errors="replace").decode()
