@@ -11,14 +11,18 @@ HOST_ONLY_NOTE = "The trace has GPU work, but only host memory was recorded, so 
 _HOST = re.compile("cpu|host|pinned", re.IGNORECASE)
 
 
+def is_host(device: str) -> bool:
+    return _HOST.search(device) is not None
+
+
 def in_order(devices: Iterable[str]) -> list[str]:
     """Accelerators by index, then the host."""
-    return sorted(devices, key=lambda name: (_HOST.search(name) is not None, len(name), name))
+    return sorted(devices, key=lambda name: (is_host(name), len(name), name))
 
 
 def gated_devices(trace: Trace) -> list[str]:
     """The accelerators, or the host for a run that used none. Host memory never stands in for a GPU's."""
-    accelerators = [device for device in trace.memory if not _HOST.search(device)]
+    accelerators = [device for device in trace.memory if not is_host(device)]
     used_gpu = accelerators or trace.activities or any(span.kind == "launch" for span in trace.spans)
     return in_order(accelerators if used_gpu else trace.memory)
 

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from pytest_gpumem.analysis.gated_devices import in_order, trace_notes
+from pytest_gpumem.analysis.gated_devices import in_order, is_host, trace_notes
 from pytest_gpumem.analysis.operators import MemoryEvent, memory_events, operator_table, size_spread
 from pytest_gpumem.analysis.sites import SiteFinder
 from pytest_gpumem.cli.trace_input import chosen_devices, measurable_devices, open_trace, parse_time
@@ -79,6 +79,11 @@ def diff(args: Namespace) -> int:
     pairs = list(zip(before, after, strict=False))
     if len(before) != len(after):
         pairs = [(device, device) for device in before if device in after] or pairs
+    if any(is_host(was) != is_host(now) for was, now in pairs):
+        raise GpumemError(
+            f"{args.old} has {', '.join(before)} and {args.new} has {', '.join(after)}, and host memory "
+            "doesn't compare with a GPU's. Give a --device that both have."
+        )
     comparison = trace_summary.compare(old, new, pairs, args.by)
     for side, devices, compared in zip(
         ("old", "new"), (before, after), zip(*pairs, strict=True), strict=True

@@ -102,10 +102,12 @@ def _runner(name: str) -> Callable[[argparse.Namespace], int]:
     def run(args: argparse.Namespace) -> int:
         # Imported late, so that --help is quick.
         from pytest_gpumem.cli.trace_commands import COMMANDS
+        from pytest_gpumem.readers import collector_paused
         from pytest_gpumem.report.trace_text import printable
 
         try:
-            return COMMANDS[name](args)
+            with collector_paused():
+                return COMMANDS[name](args)
         except GpumemError as error:
             raise GpumemError(printable(str(error))) from None  # it may quote the file
 

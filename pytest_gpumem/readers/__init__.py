@@ -2,6 +2,8 @@
 
 import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from pytest_gpumem.errors import GpumemError
@@ -33,19 +35,26 @@ def read_trace(path: str | os.PathLike[str], progress: Progress = lambda step: N
     raise GpumemError(f"{given} holds no trace. Name the trace's file, or check that the recorder wrote one.")
 
 
-def _read_file(file: Path, progress: Progress) -> Trace:
-    # Readers make millions of objects and no cycles, so collecting would only take time.
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A trace is millions of objects and no cycles, so collecting garbage would only take time."""
     collecting = gc.isenabled()
     gc.disable()
     try:
-        trace = read_any(read_content(file, progress))
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _read_file(file: Path, progress: Progress) -> Trace:
+    try:
+        with collector_paused():
+            trace = read_any(read_content(file, progress))
     except RecursionError:
         raise PastLimit("is nested hundreds of levels deep") from None
     except MemoryError:
         raise BadTrace("doesn't fit in memory. Record fewer steps, or use a larger machine.") from None
-    finally:
-        if collecting:
-            gc.enable()
     trace.notes += _explain_gaps(trace)
     return trace
 
@@ -57,7 +66,8 @@ def _explain_gaps(trace: Trace) -> list[str]:
             notes.append(f"{device}: {log.unknown_because}, so its figures are unknown.")
         elif log.addresses is None:
             notes.append(
-                f"{device}: with no addresses, peak is the rise above the start; unreleased is unknown."
+                f"{device}: there are no addresses to pair, so peak is the rise above the start "
+                "and unreleased is unknown."
             )
         if log.out_of_memory:
             count, largest = len(log.out_of_memory), max(failure.size for failure in log.out_of_memory)

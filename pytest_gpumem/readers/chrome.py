@@ -21,7 +21,7 @@ _RAW_WHITESPACE = bytes.maketrans(b"\t\n\r", b"   ")
 
 
 class ProfilerArgs(msgspec.Struct, gc=False, frozen=True):
-    """Kineto's arguments, then Paddle's."""
+    """Kineto's arguments, then those that our own timelines add, then Paddle's."""
 
     size: int | None = field(default=None, name="Bytes")
     address: int | None = field(default=None, name="Addr")
@@ -31,6 +31,10 @@ class ProfilerArgs(msgspec.Struct, gc=False, frozen=True):
     reserved: int | None = field(default=None, name="Total Reserved")
     call_stack: str | None = field(default=None, name="Call stack")
     correlation: int | None = None
+
+    device_name: str | int | None = field(default=None, name="Device")  # in 2021, an operator's process
+    operator: str | None = field(default=None, name="Operator")
+    site: str | None = field(default=None, name="Site")
 
     place: str | None = None
     addr: int | str | None = None

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Literal
 
 from pytest_gpumem.readers.chrome import Event, ProfilerArgs, thread_id
-from pytest_gpumem.readers.kineto_stacks import Call, add_stacks
+from pytest_gpumem.readers.kineto_stacks import Call, add_stacks, site_stack
 from pytest_gpumem.readers.problems import Damaged
 from pytest_gpumem.readers.records import Record, add_log, check_sizes
 from pytest_gpumem.trace import Activity, MemoryLog, OutOfMemory, Span, Thread, Trace
@@ -18,6 +18,7 @@ SPAN_KINDS: dict[str, Literal["operator", "module", "annotation", "launch"]] = {
     **dict.fromkeys(["operator", "cpu_op"], "operator"),
     **dict.fromkeys(["runtime", "cuda_runtime", "cuda_driver", "xpu_runtime", "mtia_runtime"], "launch"),
     "user_annotation": "annotation",
+    "trace": "annotation",  # the recording itself, from whose start torch-tb-profiler's times count too
 }
 ACTIVITY_KINDS: dict[str, Literal["kernel", "memcpy", "memset"]] = {
     "kernel": "kernel",
@@ -75,7 +76,7 @@ def _add_work(trace: Trace, events: list[Event[ProfilerArgs]]) -> dict[Thread, l
 def _add_memory(trace: Trace, events: list[Event[ProfilerArgs]]) -> None:
     records: dict[tuple[str, int | str], list[Record]] = defaultdict(list)
     failures: dict[tuple[str, int | str], list[Record]] = defaultdict(list)
-    thread_of, device_of = cache(thread_id), cache(_device_name)
+    thread_of, device_of, stack_of = cache(thread_id), cache(_device_name), cache(site_stack)
     for event in events:
         args = event.args or _NO_ARGS
         if event.ts is None or args.size is None or args.device_type is None:
@@ -83,8 +84,9 @@ def _add_memory(trace: Trace, events: list[Event[ProfilerArgs]]) -> None:
         record = Record(
             event.ts, args.size, args.address, thread_of(event.tid), args.allocated, args.reserved
         )
+        record.operator, record.stack = args.operator, stack_of(args.site)
         target = records if event.name == "[memory]" else failures
-        target[device_of(args.device_type, args.device_id), event.pid].append(record)
+        target[device_of(args.device_type, args.device_id, args.device_name), event.pid].append(record)
     owners = list(records | failures)
     processes = Counter(device for device, _ in owners)
     for device, pid in owners:
@@ -99,13 +101,15 @@ def _add_memory(trace: Trace, events: list[Event[ProfilerArgs]]) -> None:
             )
 
 
-def _device_name(kind: int, index: int) -> str:
+def _device_name(kind: int, index: int, given: str | int | None) -> str:
+    if isinstance(given, str):
+        return given
     return "cpu" if kind == 0 else f"{_DEVICE_TYPES.get(kind, f'device-type-{kind}')}:{max(index, 0)}"
 
 
 def _name_activities_as_memory(trace: Trace) -> None:
     """ROCm numbers a GPU one way for kernels and another for memory. With one of each, they are the same."""
-    gpus = [device for device in trace.memory if not device.startswith("cpu")]
+    gpus = [device for device in trace.memory if ":" in device]
     busy = {activity.device for activity in trace.activities}
     if len(gpus) == len(busy) == 1 and gpus[0] not in busy:
         trace.activities = [activity._replace(device=gpus[0]) for activity in trace.activities]

@@ -13,6 +13,7 @@ Call = tuple[float, float, str]
 """Start, end and `file(line): function`. In 2021 an operator had its whole stack, joined by semicolons."""
 
 _FRAME = re.compile(r"(.{1,1000}?)\(([0-9]{1,9})\): (.*)")
+_SITE = re.compile(r"([^:]*)::(.*), line ([0-9]{1,9})")
 
 
 def add_stacks(log: MemoryLog, calls: Mapping[Thread, list[Call]]) -> None:
@@ -47,6 +48,12 @@ def add_stacks(log: MemoryLog, calls: Mapping[Thread, list[Call]]) -> None:
                     texts.append(text)
             stacks[index] = stack_of(tuple(texts[-MAX_DEPTH:]))
     log.stacks = stacks
+
+
+def site_stack(site: str | None) -> Stack:
+    """Our own timelines keep one frame of each stack, as `file::function, line 7`."""
+    match = _SITE.fullmatch(site or "")
+    return (Frame(match[1], int(match[3]), match[2]),) if match else ()
 
 
 def _parse_frames(text: str) -> Stack:

@@ -77,8 +77,8 @@ def _vet(data: bytes) -> None:
             raise _NotPlain
         # Every memo entry takes at least a byte of the file.
         if opcode.name not in _RARE and not (opcode.name == "LONG_BINPUT" and (argument or 0) < position):
-            what = (
-                "tuples of more than plain values" if "TUPLE" in opcode.name else f"the opcode {opcode.name}"
-            )
-            raise Damaged(f"its pickle has {what}, which torch never writes")
+            what = "tuples of more than plain values" if "TUPLE" in opcode.name else opcode.name
+            # A damaged snapshot must not be taken for some other file, which a folder's search would skip.
+            problem = Damaged if b"segments" in data[:64] else Foreign
+            raise problem(f"it is a pickle with {what}, which torch never writes in a snapshot")
         position = stream.tell()

@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from pytest_gpumem.readers.problems import Damaged
-from pytest_gpumem.trace import MemoryLog, Reservation, Thread, Trace
+from pytest_gpumem.trace import MemoryLog, Reservation, Stack, Thread, Trace
 
 MAX_SIZE = 1 << 50
 
@@ -27,6 +27,7 @@ class Record(msgspec.Struct, gc=False):
     """The allocator's level after the event, and likewise `reserved`."""
     reserved: int | None = None
     operator: str | None = None
+    stack: Stack = ()
 
 
 def add_log(trace: Trace, device: str, unordered: Iterable[Record]) -> None:
@@ -42,12 +43,13 @@ def add_log(trace: Trace, device: str, unordered: Iterable[Record]) -> None:
                 f"{device}: the allocator's counter disagrees with {gaps:,} of {len(records):,} events. "
                 "Some events are missing, so peak and unreleased are approximate."
             )
-    operators = [record.operator for record in records]
+    operators, stacks = [record.operator for record in records], [record.stack for record in records]
     log = trace.memory[device] = MemoryLog(
         sizes=[record.size for record in records],
         addresses=_whole([record.address for record in records]),
         times=[record.time for record in records],
         threads=_whole([record.thread for record in records]),
+        stacks=stacks if any(stacks) else None,
         operators=operators if any(operators) else None,
         levels=_whole([record.level for record in records]),
     )

@@ -1,6 +1,6 @@
 """PyTorch allocator snapshots, as `torch.cuda.memory._dump_snapshot` writes them."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import Annotated, Any
 
 import msgspec
@@ -53,10 +53,20 @@ class _Annotation(msgspec.Struct):
     time_us: _Time | None = None
 
 
+class _KeptDevice(msgspec.Struct):
+    """What `--gpumem-traces` adds, as the format itself has only numbered GPUs with a pool."""
+
+    index: int
+    name: str
+    has_start: bool = True
+    has_pool: bool = True
+
+
 class _Snapshot(msgspec.Struct):
     segments: list[_Segment]
     device_traces: list[Any] = []
     external_annotations: list[_Annotation] = []
+    gpumem_devices: list[_KeptDevice] = []
 
 
 def read_snapshot(data: bytes) -> Trace:
@@ -67,7 +77,7 @@ def read_snapshot(data: bytes) -> Trace:
         raise Foreign("it is a pickle with no allocator segments")
     try:
         return _read(msgspec.convert(content, _Snapshot), len(data))
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:  # the second, for a key that is not text
         raise Damaged(error) from None
 
 
@@ -80,40 +90,48 @@ def _read(snapshot: _Snapshot, file_size: int) -> Trace:
         segments[segment.device].append(segment)
     histories = {index: entries for index, entries in enumerate(snapshot.device_traces) if entries}
     trace, stacks = Trace("snapshot", spans=_spans(snapshot.external_annotations)), StackTable()
-    for index in sorted({*segments, *histories}):
+    kept = {device.index: device for device in snapshot.gpumem_devices}
+    for index in sorted({*segments, *histories, *kept}):
         entries = msgspec.convert(histories.get(index, []), list[_Entry])
-        _add_device(trace, f"cuda:{index}", entries, segments[index], stacks)
+        log = _device_log(entries, segments[index], stacks)
+        if device := kept.get(index):
+            log.start = log.start if device.has_start else None
+            log.reserved_start = log.reserved_start if device.has_pool else None
+            trace.memory[encodable(device.name)] = log
+        else:
+            trace.memory[f"cuda:{index}"] = log
+            trace.notes += _judge_history(f"cuda:{index}", log, len(entries))
     return trace
 
 
-def _add_device(
-    trace: Trace, device: str, entries: list[_Entry], segments: list[_Segment], stacks: StackTable
-) -> None:
+def _device_log(entries: list[_Entry], segments: list[_Segment], stacks: StackTable) -> MemoryLog:
     # A free is logged when requested and again when completed, unless `skip_actions` dropped the first.
-    actions = Counter(entry.action for entry in entries)
-    free = (
-        "free_completed" if actions["free_completed"] and not actions["free_requested"] else "free_requested"
-    )
-    log = trace.memory[device] = _replay(entries, free, stacks)
-    held_states = ("active_allocated", *(_PENDING_STATES if free == "free_completed" else ()))
+    actions = {entry.action for entry in entries}
+    only_completed = "free_completed" in actions and "free_requested" not in actions
+    log = _replay(entries, "free_completed" if only_completed else "free_requested", stacks)
+    held_states = ("active_allocated", *(_PENDING_STATES if only_completed else ()))
     blocks = (block for segment in segments for block in msgspec.convert(segment.blocks, list[_Block]))
-    held = sum(_requested(block) for block in blocks if block.state in held_states)
     # The segments are the state at the dump, so the start is worked back from them.
-    start = held - sum(log.sizes)
+    start = sum(_requested(block) for block in blocks if block.state in held_states) - sum(log.sizes)
     pool = sum(segment.total_size for segment in segments) - sum(size for _, size in log.reservations)
+    log.start, log.reserved_start = start if start >= 0 else None, pool if pool >= 0 else None
+    return log
+
+
+def _judge_history(device: str, log: MemoryLog, entries: int) -> list[str]:
+    """Nothing marks a history that is off or has overflowed. Marks the log unknown, or returns notes."""
     if not log.sizes:
-        log.unknown_because = f"no allocation history ({format_size(held)} was allocated at the dump)"
-    elif len(entries) == 1 and start > 0:
+        log.unknown_because = f"no allocation history ({format_size(log.start)} was allocated at the dump)"
+    elif log.start is None:
+        return [f"{device}: the history lacks some frees, so peak and unreleased may be too high."]
+    elif log.start and entries == 1:
         log.unknown_because = "its history keeps a single entry (raise max_entries)"
-    elif start < 0:
-        trace.notes.append(f"{device}: the history lacks some frees, so peak and unreleased may be too high.")
-    else:
-        log.start, log.reserved_start = start, pool if segments and pool >= 0 else None
-        if start:
-            trace.notes.append(
-                f"{device}: the history begins with {format_size(start)} allocated. Recording started late, "
-                "or older entries were dropped past max_entries; the figures cover what remains."
-            )
+    elif log.start:
+        return [
+            f"{device}: the history begins with {format_size(log.start)} allocated. Recording started late, "
+            "or older entries were dropped past max_entries; the figures cover what remains."
+        ]
+    return []
 
 
 def _replay(entries: list[_Entry], free: str, stacks: StackTable) -> MemoryLog:
