@@ -48,9 +48,13 @@ class SpanCalls:
         name = spans[index].name
         if not name.startswith(_MALLOC):
             return name
-        while index != ROOT and spans[index].name == name:
+        while index != ROOT and (spans[index].name == name or _is_users_annotation(spans[index])):
             index = parents[index]
         return name if index == ROOT else f"{spans[index].name} ({name})"
+
+
+def _is_users_annotation(span: Span) -> bool:
+    return span.kind == "annotation" and not span.name.startswith("ProfilerStep#")
 
 
 class NamedCalls:

@@ -28,6 +28,19 @@ def test_a_row_for_each_allocation_and_each_earlier_free():
     ]
 
 
+@pytest.mark.parametrize(
+    ("kind", "parent", "label"),
+    [
+        ("module", "Net", "Net (aten::empty_strided)"),
+        ("annotation", "ProfilerStep#3", "ProfilerStep#3 (aten::empty_strided)"),
+        ("annotation", "load batch", "aten::empty_strided"),
+    ],
+)
+def test_a_bare_malloc_takes_the_parent_that_torch_tb_profiler_gives_it(kind, parent, label):
+    spans = [Span(parent, kind, 1, 0, 9), operator("aten::empty_strided", 1, 3)]
+    assert memory_events(Trace("kineto", {DEVICE: log_of((2, 8, 1))}, spans), DEVICE)[0].operator == label
+
+
 def test_rows_give_the_path_and_what_freed_the_block():
     scratch = memory_events(linear_then_relu(), DEVICE)[2]
     assert scratch.path == ("Net", "aten::linear", "aten::addmm")
