@@ -118,17 +118,8 @@ def test_our_reader_gets_the_same_figures_back(path, log, changes):
     assert {log.addresses[index]: log.sizes[index] for index in profile.unreleased}.items() <= in_use.items()
 
 
-def test_a_cpu_log_keeps_its_own_figures(path):
-    trace = Trace(
-        "cpu-profiler",
-        {"cpu": replace(linear_then_relu().memory[DEVICE], start=None, reserved_start=None, reservations=[])},
-    )
+def test_a_cpu_log_keeps_its_name_and_what_it_does_not_know(path):
+    log = linear_then_relu(start=None, reserved_start=None, reservations=[]).memory[DEVICE]
+    trace = Trace("cpu-profiler", {"cpu": log})
     write_snapshot(trace, path)
-    [again] = profile_trace(read_trace(path)).values()
-    figures = again.figures
-    assert (figures.peak, figures.unreleased, figures.allocations, figures.earlier_freed) == (
-        6144,
-        2048,
-        3,
-        64,
-    )
+    assert profile_trace(read_trace(path))["cpu"].figures == profile_trace(trace)["cpu"].figures

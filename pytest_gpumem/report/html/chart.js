@@ -1,21 +1,36 @@
 // Memory over time: the test's own, stacked by site, above the whole device's.
 // The device has a scale of its own, since a warm pool can be many times a test's peak.
 
-const LEFT = 72, RIGHT = 12, LANE = 17, MAX_LANES = 4, LINE = 13, LETTER = 6.3;
-const OWN_HEIGHT = 210, DEVICE_HEIGHT = 76;
+const LEFT = 72,
+  RIGHT = 12,
+  LANE = 17,
+  MAX_LANES = 4,
+  LINE = 13,
+  LETTER = 6.3;
+const OWN_HEIGHT = 210,
+  DEVICE_HEIGHT = 76;
 // A limit this many times the peak is named at the top, so that it doesn't flatten the curve.
 const FAR_ABOVE = 3;
 
 function horizontalScale(curve, byTime, width) {
   const values = byTime ? curve.times : curve.positions;
-  const first = values[0], last = values.at(-1);
+  const first = values[0],
+    last = values.at(-1);
   // The margins give the first and the last level some width.
   const margin = (last - first || 1) / 60;
-  const low = byTime ? first - margin : first, high = last + (byTime ? margin : Math.max(margin, 1));
-  const at = value => LEFT + (value - low) / (high - low) * (width - LEFT - RIGHT);
+  const low = byTime ? first - margin : first,
+    high = last + (byTime ? margin : Math.max(margin, 1));
+  const at = value => LEFT + ((value - low) / (high - low)) * (width - LEFT - RIGHT);
   const points = [LEFT, ...values.slice(1).map(at)];
-  return {byTime, low, high, at, points, right: width - RIGHT,
-    from: pixel => low + (pixel - LEFT) / (width - LEFT - RIGHT) * (high - low)};
+  return {
+    byTime,
+    low,
+    high,
+    at,
+    points,
+    right: width - RIGHT,
+    from: pixel => low + ((pixel - LEFT) / (width - LEFT - RIGHT)) * (high - low),
+  };
 }
 
 function roundStep(range, count) {
@@ -30,10 +45,13 @@ function steps(x, levels, y) {
 
 function sizeAxis(x, top, height, highest, tickCount) {
   const y = size => top + height * (1 - size / highest);
-  const step = 2 ** Math.max(Math.ceil(Math.log2(highest / tickCount)), 0), grid = [];
+  const step = 2 ** Math.max(Math.ceil(Math.log2(highest / tickCount)), 0),
+    grid = [];
   for (let size = 0; size <= highest; size += step) {
-    grid.push(svg('line', {class: 'grid', x1: LEFT, x2: x.right, y1: y(size), y2: y(size)}),
-      svg('text', {class: 'tick end', x: LEFT - 6, y: y(size) + 4}, sizeText(size, 'auto')));
+    grid.push(
+      svg('line', {class: 'grid', x1: LEFT, x2: x.right, y1: y(size), y2: y(size)}),
+      svg('text', {class: 'tick end', x: LEFT - 6, y: y(size) + 4}, sizeText(size, 'auto')),
+    );
   }
   return [y, grid];
 }
@@ -43,25 +61,36 @@ function horizontalAxis(x, bottom) {
   const ticks = [];
   for (let count = Math.ceil(x.low / step); count * step <= x.high && ticks.length < 50; count++) {
     const value = count * step;
-    const text = x.byTime ? `${+(value / TIME_UNITS[units.time]).toFixed(9)} ${units.time}` : countText(value);
-    if (x.at(value) < x.right - 24) ticks.push(svg('text', {class: 'tick middle', x: x.at(value), y: bottom + 15}, text));
+    const text = x.byTime
+      ? `${+(value / TIME_UNITS[units.time]).toFixed(9)} ${units.time}`
+      : countText(value);
+    if (x.at(value) < x.right - 24)
+      ticks.push(svg('text', {class: 'tick middle', x: x.at(value), y: bottom + 15}, text));
   }
   return ticks;
 }
 
 function regionBars(x, regions) {
-  const laneEnds = [], bars = [];
+  const laneEnds = [],
+    bars = [];
   for (const [name, begin, end, startTime, endTime] of regions) {
     const [left, right] = (x.byTime ? [startTime, endTime] : [begin + 1, end + 1]).map(x.at);
     let lane = laneEnds.findIndex(taken => taken <= left);
     if (lane < 0) lane = laneEnds.length;
     if (begin === end || lane >= MAX_LANES) continue;
     laneEnds[lane] = right;
-    const width = Math.max(right - left - 1, 2), letters = Math.floor((width - 6) / LETTER);
+    const width = Math.max(right - left - 1, 2),
+      letters = Math.floor((width - 6) / LETTER);
     const label = name.length <= letters ? name : letters > 3 ? `…${name.slice(1 - letters)}` : '';
-    bars.push(svg('g', {class: 'region'}, svg('title', {}, name),
-      svg('rect', {x: left, y: lane * LANE, width, height: LANE - 2, rx: 3}),
-      svg('text', {x: left + 4, y: lane * LANE + 11}, label)));
+    bars.push(
+      svg(
+        'g',
+        {class: 'region'},
+        svg('title', {}, name),
+        svg('rect', {x: left, y: lane * LANE, width, height: LANE - 2, rx: 3}),
+        svg('text', {x: left + 4, y: lane * LANE + 11}, label),
+      ),
+    );
   }
   return [bars, laneEnds.length * LANE];
 }
@@ -70,18 +99,26 @@ function regionBars(x, regions) {
 function limitLines(x, y, top, marks, highest) {
   const placed = [];
   return marks.map(({name, size}) => {
-    const isAbove = size > highest, level = isAbove ? top : y(size);
+    const isAbove = size > highest,
+      level = isAbove ? top : y(size);
     const text = `${isAbove ? '↑ ' : ''}${name} ${sizeText(size)}`;
-    const left = Math.max(LEFT + 6, ...placed.filter(other => Math.abs(other.level - level) < LINE).map(o => o.right));
+    const left = Math.max(
+      LEFT + 6,
+      ...placed.filter(other => Math.abs(other.level - level) < LINE).map(o => o.right),
+    );
     placed.push({level, right: left + text.length * LETTER + 14});
-    return svg('g', {class: `mark ${name}`},
+    return svg(
+      'g',
+      {class: `mark ${name}`},
       !isAbove && svg('line', {x1: LEFT, x2: x.right, y1: level, y2: level}),
-      svg('text', {x: left, y: level - 4}, text));
+      svg('text', {x: left, y: level - 4}, text),
+    );
   });
 }
 
 function ownPanel(x, top, picture, limits) {
-  const {layers, running_peak: runningPeak} = picture.curve, peak = runningPeak.at(-1);
+  const {layers, running_peak: runningPeak} = picture.curve,
+    peak = runningPeak.at(-1);
   const marks = [{name: 'peak', size: peak}, ...limits];
   const highest = Math.max(1, ...marks.map(({size}) => size).filter(size => size <= peak * FAR_ABOVE)) * 1.04;
   const [y, grid] = sizeAxis(x, top, OWN_HEIGHT, highest, 6);
@@ -91,25 +128,52 @@ function ownPanel(x, top, picture, limits) {
     return svg('path', {class: `layer color${index}`, d: `${steps(x, levels, y)}V${y(0)}H${LEFT}Z`});
   });
   const failures = picture.out_of_memory.map(([position, size]) => {
-    const at = x.points[Math.max(picture.curve.positions.findLastIndex(other => other <= position), 0)];
-    return svg('line', {class: 'failure', x1: at, x2: at, y1: top, y2: y(0)},
-      svg('title', {}, `Out of memory for ${sizeText(size)}`));
+    const at =
+      x.points[
+        Math.max(
+          picture.curve.positions.findLastIndex(other => other <= position),
+          0,
+        )
+      ];
+    return svg(
+      'line',
+      {class: 'failure', x1: at, x2: at, y1: top, y2: y(0)},
+      svg('title', {}, `Out of memory for ${sizeText(size)}`),
+    );
   });
-  return [grid, areas.reverse(), svg('path', {class: 'outline', d: steps(x, levels, y)}),
-    svg('path', {class: 'line running', d: steps(x, runningPeak, y)}), failures, limitLines(x, y, top, marks, highest),
-    svg('circle', {class: 'summit', cx: x.points[runningPeak.indexOf(peak)], cy: y(peak), r: 3.5})];
+  return [
+    grid,
+    areas.reverse(),
+    svg('path', {class: 'outline', d: steps(x, levels, y)}),
+    svg('path', {class: 'line running', d: steps(x, runningPeak, y)}),
+    failures,
+    limitLines(x, y, top, marks, highest),
+    svg('circle', {class: 'summit', cx: x.points[runningPeak.indexOf(peak)], cy: y(peak), r: 3.5}),
+  ];
 }
 
 function devicePanel(x, top, curve) {
   const series = ['reserved', 'allocated'].filter(name => curve[name]);
   const peaks = series.map(name => curve[`${name}_peak`].at(-1));
   const [y, grid] = sizeAxis(x, top, DEVICE_HEIGHT, Math.max(1, ...peaks) * 1.04, 3);
-  const caption = svg('text', {class: 'tick', x: LEFT, y: top - 7}, 'Whole device: ',
-    series.map((name, index) => [index > 0 && ', ', svg('tspan', {class: name}, `${name} up to ${sizeText(peaks[index])}`)]),
-    '. Dotted: running peaks.');
-  return [grid, caption, series.map(name => [
-    svg('path', {class: `line running ${name}`, d: steps(x, curve[`${name}_peak`], y)}),
-    svg('path', {class: `line ${name}`, d: steps(x, curve[name], y)})])];
+  const caption = svg(
+    'text',
+    {class: 'tick', x: LEFT, y: top - 7},
+    'Whole device: ',
+    series.map((name, index) => [
+      index > 0 && ', ',
+      svg('tspan', {class: name}, `${name} up to ${sizeText(peaks[index])}`),
+    ]),
+    '. Dotted: running peaks.',
+  );
+  return [
+    grid,
+    caption,
+    series.map(name => [
+      svg('path', {class: `line running ${name}`, d: steps(x, curve[`${name}_peak`], y)}),
+      svg('path', {class: `line ${name}`, d: steps(x, curve[name], y)}),
+    ]),
+  ];
 }
 
 function swatch(index) {
@@ -119,9 +183,16 @@ function swatch(index) {
 function readout(curve, point) {
   const line = (label, size) => html('div', {}, html('span', {}, label), html('b', {}, sizeText(size)));
   const when = `After ${plural(curve.positions[point], 'event')}${curve.times ? `, ${timeText(curve.times[point])}` : ''}`;
-  return [line(when, curve.layers.reduce((sum, layer) => sum + layer.sizes[point], 0)),
-    curve.layers.map((layer, index) => layer.sizes[point] > 0 && line([swatch(index), layer.name], layer.sizes[point])).reverse(),
-    ['allocated', 'reserved'].map(name => curve[name] && line(`Device, ${name}`, curve[name][point]))];
+  return [
+    line(
+      when,
+      curve.layers.reduce((sum, layer) => sum + layer.sizes[point], 0),
+    ),
+    curve.layers
+      .map((layer, index) => layer.sizes[point] > 0 && line([swatch(index), layer.name], layer.sizes[point]))
+      .reverse(),
+    ['allocated', 'reserved'].map(name => curve[name] && line(`Device, ${name}`, curve[name][point])),
+  ];
 }
 
 function shade(x, rectangle, left, right) {
@@ -131,14 +202,25 @@ function shade(x, rectangle, left, right) {
 
 function followPointer(drawing, x, curve, bottom, tip, onDrag) {
   const cursor = svg('rect', {class: 'cursor', y: 0, height: bottom, width: 0});
-  const pixel = event => Math.min(Math.max(event.clientX - drawing.getBoundingClientRect().left, LEFT), x.right);
+  const pixel = event =>
+    Math.min(Math.max(event.clientX - drawing.getBoundingClientRect().left, LEFT), x.right);
   let anchor = null;
   drawing.append(cursor);
   drawing.addEventListener('pointermove', event => {
-    const at = pixel(event), isLeft = at < x.right / 2;
+    const at = pixel(event),
+      isLeft = at < x.right / 2;
     shade(x, cursor, anchor ?? at, at);
-    put(tip, readout(curve, x.points.findLastIndex(point => point <= at)));
-    Object.assign(tip.style, {left: isLeft ? `${at + 14}px` : '', right: isLeft ? '' : `${x.right + RIGHT - at + 14}px`});
+    put(
+      tip,
+      readout(
+        curve,
+        x.points.findLastIndex(point => point <= at),
+      ),
+    );
+    Object.assign(tip.style, {
+      left: isLeft ? `${at + 14}px` : '',
+      right: isLeft ? '' : `${x.right + RIGHT - at + 14}px`,
+    });
     tip.hidden = false;
   });
   drawing.addEventListener('pointerleave', () => {
@@ -159,19 +241,33 @@ function followPointer(drawing, x, curve, bottom, tip, onDrag) {
 
 // `limits` are lines to mark. `selected` is the operator tables' window, which `onDrag` sets.
 function memoryChart(picture, {limits, byTime, width, selected, onDrag}) {
-  const curve = picture.curve, x = horizontalScale(curve, byTime, width);
+  const curve = picture.curve,
+    x = horizontalScale(curve, byTime, width);
   const [bars, barsHeight] = regionBars(x, picture.regions);
-  const ownTop = barsHeight + 18, deviceTop = ownTop + OWN_HEIGHT + 30, hasDevice = curve.allocated || curve.reserved;
+  const ownTop = barsHeight + 18,
+    deviceTop = ownTop + OWN_HEIGHT + 30,
+    hasDevice = curve.allocated || curve.reserved;
   const bottom = hasDevice ? deviceTop + DEVICE_HEIGHT : ownTop + OWN_HEIGHT;
   const shaded = selected && svg('rect', {class: 'window', y: 0, height: bottom});
   if (selected) {
     const ends = byTime ? [selected.start_time, selected.end_time] : [selected.begin + 1, selected.end + 1];
     shade(x, shaded, ...ends.map(x.at));
   }
-  const drawing = svg('svg', {width, height: bottom + 22, role: 'img', 'aria-label': 'Memory over time'},
-    ownPanel(x, ownTop, picture, limits), hasDevice && devicePanel(x, deviceTop, curve), shaded, bars, horizontalAxis(x, bottom));
+  const drawing = svg(
+    'svg',
+    {width, height: bottom + 22, role: 'img', 'aria-label': 'Memory over time'},
+    ownPanel(x, ownTop, picture, limits),
+    hasDevice && devicePanel(x, deviceTop, curve),
+    shaded,
+    bars,
+    horizontalAxis(x, bottom),
+  );
   const tip = html('div', {class: 'tip', hidden: true});
   followPointer(drawing, x, curve, bottom, tip, onDrag);
-  const legend = html('ul', {class: 'legend'}, curve.layers.map((layer, index) => html('li', {}, swatch(index), layer.name)));
+  const legend = html(
+    'ul',
+    {class: 'legend'},
+    curve.layers.map((layer, index) => html('li', {}, swatch(index), layer.name)),
+  );
   return html('div', {class: 'chart'}, drawing, tip, legend);
 }

@@ -19,94 +19,190 @@ async function unpack(packed) {
 
 function violationText({figure, limit, actual, device, region, baseline}) {
   const what = `${figure === 'peak' ? 'Peak' : 'Unreleased memory'}${region === null ? '' : ` of region ${region}`}`;
-  const rule = baseline === null ? `budget of ${sizeText(limit)}` : `limit of ${sizeText(limit)} (baseline ${sizeText(baseline)})`;
+  const rule =
+    baseline === null
+      ? `budget of ${sizeText(limit)}`
+      : `limit of ${sizeText(limit)} (baseline ${sizeText(baseline)})`;
   return `${what}${device ? ` on ${device}` : ''} is ${sizeText(actual)}, ${sizeText(actual - limit)} over its ${rule}.`;
 }
 
 function figureTiles(figures) {
-  return html('dl', {class: 'figures'}, FIGURES.map(([name, title, help]) => html('div', {title: help},
-    html('dt', {}, title), html('dd', {id: name}, (name === 'allocations' ? countText : sizeText)(figures[name])))));
+  return html(
+    'dl',
+    {class: 'figures'},
+    FIGURES.map(([name, title, help]) =>
+      html(
+        'div',
+        {title: help},
+        html('dt', {}, title),
+        html('dd', {id: name}, (name === 'allocations' ? countText : sizeText)(figures[name])),
+      ),
+    ),
+  );
 }
 
 // A baseline lists several devices in order of index, whichever they were.
 function limitsOf(subject, device) {
   const names = Object.keys(subject.devices).sort((a, b) => a.localeCompare(b, 'en', {numeric: true}));
-  const entry = subject.baseline?.devices.length ? subject.baseline.devices[names.indexOf(device)] : subject.baseline;
-  return [{name: 'baseline', size: entry?.peak}, {name: 'budget', size: subject.budgets?.max_peak}]
-    .filter(({size}) => size != null);
+  const entry = subject.baseline?.devices.length
+    ? subject.baseline.devices[names.indexOf(device)]
+    : subject.baseline;
+  return [
+    {name: 'baseline', size: entry?.peak},
+    {name: 'budget', size: subject.budgets?.max_peak},
+  ].filter(({size}) => size != null);
 }
 
 // The gate's blame has source lines, but only a picture has each of several devices.
 function shareRows(subject, figure, shares) {
   const blame = subject[`${figure}_blame`] ?? [];
   if (shares && (blame.length === 0 || Object.keys(subject.devices).length > 1)) {
-    return shares.map(([name, line, size, count]) => ({name, size, count, lines: line ? [{line, size}] : [], isPart: true}));
+    return shares.map(([name, line, size, count]) => ({
+      name,
+      size,
+      count,
+      lines: line ? [{line, size}] : [],
+      isPart: true,
+    }));
   }
   if (blame.length > 0) return blame.map(({site, ...rest}) => ({name: site, ...rest}));
-  return Object.entries(subject[`${figure}_sites`] ?? {}).map(([name, size]) => ({name, size, count: null, lines: []}));
+  return Object.entries(subject[`${figure}_sites`] ?? {}).map(([name, size]) => ({
+    name,
+    size,
+    count: null,
+    lines: [],
+  }));
 }
 
 function sharesTable(subject, figure, rows, picture) {
   const before = new Map(Object.entries(subject.baseline?.[`${figure}_sites`] ?? {}));
   const layers = picture?.curve?.layers.map(layer => layer.name) ?? [];
-  const place = (name, row) => [layers.includes(name) && swatch(layers.indexOf(name)), name,
-    row.lines.slice(0, 3).map(({line, size, source}) => html('div', {class: 'source'},
-      `line ${line}${row.lines.length > 1 ? ` (${sizeText(size)})` : ''}`, source && [': ', html('code', {}, source)]))];
+  const place = (name, row) => [
+    layers.includes(name) && swatch(layers.indexOf(name)),
+    name,
+    row.lines
+      .slice(0, 3)
+      .map(({line, size, source}) =>
+        html(
+          'div',
+          {class: 'source'},
+          `line ${line}${row.lines.length > 1 ? ` (${sizeText(size)})` : ''}`,
+          source && [': ', html('code', {}, source)],
+        ),
+      ),
+  ];
   // A baseline keeps only its largest sites, so a missing one is 0 only when those are the whole.
   const isWhole = [...before.values()].reduce((sum, size) => sum + size, 0) === subject.baseline?.[figure];
   const baseline = row => before.get(row.name) ?? (isWhole ? 0 : null);
   const canCompare = subject.baseline && !rows.some(row => row.isPart);
-  return sortableTable([
-    textColumn(rows.some(row => row.isPart) ? GROUPS[picture.grouped_by] : 'Site', row => row.name, {text: place}),
-    sizeColumn('Size', row => row.size),
-    countColumn('Count', row => row.count),
-    ...canCompare ? [sizeColumn('Baseline', baseline), changeColumn('Change', row => difference(row.size, baseline(row)))] : [],
-  ], rows);
+  return sortableTable(
+    [
+      textColumn(rows.some(row => row.isPart) ? GROUPS[picture.grouped_by] : 'Site', row => row.name, {
+        text: place,
+      }),
+      sizeColumn('Size', row => row.size),
+      countColumn('Count', row => row.count),
+      ...(canCompare
+        ? [
+            sizeColumn('Baseline', baseline),
+            changeColumn('Change', row => difference(row.size, baseline(row))),
+          ]
+        : []),
+    ],
+    rows,
+  );
 }
 
 function sharesSection(subject, figure, title, figures, picture) {
   const rows = shareRows(subject, figure, picture?.[figure === 'peak' ? 'at_peak' : figure]);
-  const absence = figures[figure] === 0 ? 'Nothing.' : picture?.curve && !picture.paired
-    ? 'Unknown: the trace has no addresses to pair allocations with frees.' : 'Unknown.';
-  return section(`${figure}-sites`, title, rows.length > 0 ? sharesTable(subject, figure, rows, picture) : remark(absence));
+  const absence =
+    figures[figure] === 0
+      ? 'Nothing.'
+      : picture?.curve && !picture.paired
+        ? 'Unknown: the trace has no addresses to pair allocations with frees.'
+        : 'Unknown.';
+  return section(
+    `${figure}-sites`,
+    title,
+    rows.length > 0 ? sharesTable(subject, figure, rows, picture) : remark(absence),
+  );
 }
 
 function holdersSection({holders = []}) {
-  return holders.length > 0 && section('holders', 'What holds the unreleased memory', sortableTable([
-    textColumn('Site', row => row.site),
-    textColumn('Tensor', row => row.tensor),
-    sizeColumn('Size', row => row.size),
-    countColumn('Count', row => row.count),
-    textColumn('Held by', row => row.path, {text: path => path === null ? 'No holder was found' : html('code', {}, path)}),
-  ], holders));
+  return (
+    holders.length > 0 &&
+    section(
+      'holders',
+      'What holds the unreleased memory',
+      sortableTable(
+        [
+          textColumn('Site', row => row.site),
+          textColumn('Tensor', row => row.tensor),
+          sizeColumn('Size', row => row.size),
+          countColumn('Count', row => row.count),
+          textColumn('Held by', row => row.path, {
+            text: path => (path === null ? 'No holder was found' : html('code', {}, path)),
+          }),
+        ],
+        holders,
+      ),
+    )
+  );
 }
 
 function regionsSection({regions = {}, baseline, budgets}, picture) {
-  const before = new Map(Object.entries(baseline?.regions ?? {})), limits = new Map(Object.entries(budgets?.regions ?? {}));
-  return Object.keys(regions).length > 0 && section('regions', 'Regions', sortableTable([
-    textColumn('Region', ([name]) => name),
-    sizeColumn('Peak', ([, region]) => region.peak),
-    sizeColumn('Baseline', ([name]) => before.get(name)?.peak),
-    sizeColumn('Budget', ([name]) => limits.get(name)),
-  ], Object.entries(regions)), picture?.region_count > picture?.regions.length &&
-    remark(`The chart marks the longest ${picture.regions.length} of ${plural(picture.region_count, 'region')}.`));
+  const before = new Map(Object.entries(baseline?.regions ?? {})),
+    limits = new Map(Object.entries(budgets?.regions ?? {}));
+  return (
+    Object.keys(regions).length > 0 &&
+    section(
+      'regions',
+      'Regions',
+      sortableTable(
+        [
+          textColumn('Region', ([name]) => name),
+          sizeColumn('Peak', ([, region]) => region.peak),
+          sizeColumn('Baseline', ([name]) => before.get(name)?.peak),
+          sizeColumn('Budget', ([name]) => limits.get(name)),
+        ],
+        Object.entries(regions),
+      ),
+      picture?.region_count > picture?.regions.length &&
+        remark(
+          `The chart marks the longest ${picture.regions.length} of ${plural(picture.region_count, 'region')}.`,
+        ),
+    )
+  );
 }
 
 function gpuTimeSection(times = {}) {
   const column = (title, name, help) => timeColumn(title, ([, time]) => time[name], {help});
-  return Object.keys(times).length > 0 && section('gpu-time', 'GPU time', sortableTable([
-    textColumn('Device', ([device]) => device),
-    column('Busy', 'busy', 'A kernel, a copy or a set was running'),
-    column('Memory traffic', 'memory', 'A copy or a set was running; part of busy'),
-    column('Idle', 'idle', 'Nothing was running, between the first work and the last'),
-  ], Object.entries(times)));
+  return (
+    Object.keys(times).length > 0 &&
+    section(
+      'gpu-time',
+      'GPU time',
+      sortableTable(
+        [
+          textColumn('Device', ([device]) => device),
+          column('Busy', 'busy', 'A kernel, a copy or a set was running'),
+          column('Memory traffic', 'memory', 'A copy or a set was running; part of busy'),
+          column('Idle', 'idle', 'Nothing was running, between the first work and the last'),
+        ],
+        Object.entries(times),
+      ),
+    )
+  );
 }
 
 function whyNoChart(subject, picture) {
-  if (subject.damage) return `No chart: its data in the report is damaged (${subject.damage}). Run the test again.`;
+  if (subject.damage)
+    return `No chart: its data in the report is damaged (${subject.damage}). Run the test again.`;
   if (picture?.unknown_because) return `No chart: ${picture.unknown_because}`;
   if (!subject.picture) return 'No chart was recorded for this test. Run it with --gpumem-html=PATH.';
-  return picture?.curve && picture.curve.positions.length > 1 ? null : 'No chart: no memory events were recorded.';
+  return picture?.curve && picture.curve.positions.length > 1
+    ? null
+    : 'No chart: no memory events were recorded.';
 }
 
 // `view` holds the reader's choices: the device, the axis and the window.
@@ -117,29 +213,51 @@ function drawDetail(container, subject, pictures, view) {
     if (focused) container.querySelector(`[name="${focused}"]`)?.focus({preventScroll: true});
   };
   const devices = Object.keys({...subject.devices, ...pictures?.devices});
-  const rank = name => (name === 'cpu' ? -1 : subject.devices[name]?.peak ?? 0);
+  const rank = name => (name === 'cpu' ? -1 : (subject.devices[name]?.peak ?? 0));
   const device = view.device ?? [...devices].sort((a, b) => rank(b) - rank(a))[0];
-  const picture = pictures?.devices[device], figures = subject.devices[device] ?? subject;
-  const excuse = whyNoChart(subject, picture), hasTimes = !excuse && picture.curve.times !== null;
+  const picture = pictures?.devices[device],
+    figures = subject.devices[device] ?? subject;
+  const excuse = whyNoChart(subject, picture),
+    hasTimes = !excuse && picture.curve.times !== null;
   const onWindow = (range, byTime) => redraw({selected: range && windowOf(picture.operators, range, byTime)});
-  put(container,
+  put(
+    container,
     subject.nodeid !== undefined && html('h2', {}, statusBadge(subject), ' ', subject.nodeid),
-    messages('violations', [...(subject.violations ?? []).map(violationText),
-      ...(picture?.out_of_memory ?? []).map(([, size]) => `Out of memory: a request for ${sizeText(size)} failed.`)]),
-    messages('notes', [...subject.judged === false ? [`The test ${subject.outcome} by itself, so it was not judged.`] : [],
-      ...subject.notes ?? []]),
+    messages('violations', [
+      ...(subject.violations ?? []).map(violationText),
+      ...(picture?.out_of_memory ?? []).map(
+        ([, size]) => `Out of memory: a request for ${sizeText(size)} failed.`,
+      ),
+    ]),
+    messages('notes', [
+      ...(subject.judged === false ? [`The test ${subject.outcome} by itself, so it was not judged.`] : []),
+      ...(subject.notes ?? []),
+    ]),
     figureTiles(figures),
-    html('div', {class: 'controls'},
-      devices.length > 0 && choice('Device', 'device', devices, device, name => redraw({device: name, selected: null})),
-      hasTimes && choice('Across', 'axis', ['time', 'events'], view.axis, axis => redraw({axis}))),
-    excuse ? html('p', {id: 'no-chart', class: 'remark'}, excuse) : memoryChart(picture, {
-      limits: limitsOf(subject, device), byTime: hasTimes && view.axis === 'time', selected: view.selected,
-      width: Math.max(container.clientWidth, 320), onDrag: picture.operators && onWindow,
-    }),
-    html('div', {class: 'pair'},
+    html(
+      'div',
+      {class: 'controls'},
+      devices.length > 0 &&
+        choice('Device', 'device', devices, device, name => redraw({device: name, selected: null})),
+      hasTimes && choice('Across', 'axis', ['time', 'events'], view.axis, axis => redraw({axis})),
+    ),
+    excuse
+      ? html('p', {id: 'no-chart', class: 'remark'}, excuse)
+      : memoryChart(picture, {
+          limits: limitsOf(subject, device),
+          byTime: hasTimes && view.axis === 'time',
+          selected: view.selected,
+          width: Math.max(container.clientWidth, 320),
+          onDrag: picture.operators && onWindow,
+        }),
+    html(
+      'div',
+      {class: 'pair'},
       sharesSection(subject, 'peak', 'At the peak', figures, picture),
-      sharesSection(subject, 'unreleased', 'Unreleased', figures, picture)),
+      sharesSection(subject, 'unreleased', 'Unreleased', figures, picture),
+    ),
     holdersSection(subject),
     html('div', {class: 'pair'}, regionsSection(subject, picture), gpuTimeSection(pictures?.gpu_time)),
-    picture?.operators && operatorSections(picture, view.selected, onWindow));
+    picture?.operators && operatorSections(picture, view.selected, onWindow),
+  );
 }

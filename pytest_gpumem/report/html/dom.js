@@ -23,8 +23,11 @@ function svg(tag, attributes = {}, ...children) {
 }
 
 function choice(label, name, options, current, onChange) {
-  const select = html('select', {name, change: () => onChange(select.value)},
-    options.map(option => html('option', {value: option, selected: option === current}, option)));
+  const select = html(
+    'select',
+    {name, change: () => onChange(select.value)},
+    options.map(option => html('option', {value: option, selected: option === current}, option)),
+  );
   return html('label', {}, `${label} `, select);
 }
 
@@ -37,5 +40,12 @@ function remark(text) {
 }
 
 function messages(kind, texts) {
-  return texts.length > 0 && html('ul', {class: kind}, texts.map(text => html('li', {}, text)));
+  return (
+    texts.length > 0 &&
+    html(
+      'ul',
+      {class: kind},
+      texts.map(text => html('li', {}, text)),
+    )
+  );
 }

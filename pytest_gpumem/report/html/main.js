@@ -2,7 +2,8 @@
 
 const STATUSES = ['over-budget', 'regressed', 'unmeasured', 'new', 'improved', 'ok'];
 const data = JSON.parse(document.getElementById('data').textContent);
-const testsBox = html('div', {id: 'tests'}), detailBox = html('main', {id: 'detail'});
+const testsBox = html('div', {id: 'tests'}),
+  detailBox = html('main', {id: 'detail'});
 const listing = {search: '', status: 'all', order: {}};
 let shown = null;
 
@@ -16,11 +17,15 @@ function linkTo(test) {
 }
 
 function testColumns() {
-  const change = test => test.baseline ? difference(test.peak, test.baseline.peak) : undefined;
-  const percent = (size, test) => size && test.baseline.peak ? ` (${(100 * size / test.baseline.peak).toFixed(1)}%)` : '';
+  const change = test => (test.baseline ? difference(test.peak, test.baseline.peak) : undefined);
+  const percent = (size, test) =>
+    size && test.baseline.peak ? ` (${((100 * size) / test.baseline.peak).toFixed(1)}%)` : '';
   return [
     textColumn('Test', test => test.nodeid, {text: (name, test) => html('a', {href: linkTo(test)}, name)}),
-    textColumn('Status', test => test.status, {text: (_, test) => statusBadge(test), key: test => STATUSES.indexOf(test.status)}),
+    textColumn('Status', test => test.status, {
+      text: (_, test) => statusBadge(test),
+      key: test => STATUSES.indexOf(test.status),
+    }),
     sizeColumn('Peak', test => test.peak),
     sizeColumn('Baseline', test => test.baseline?.peak),
     changeColumn('Change', change, {text: (size, test) => changeText(size) + percent(size, test)}),
@@ -31,8 +36,10 @@ function testColumns() {
 }
 
 function drawTests() {
-  const matching = data.tests.filter(test =>
-    ['all', test.status].includes(listing.status) && test.nodeid.toLowerCase().includes(listing.search));
+  const matching = data.tests.filter(
+    test =>
+      ['all', test.status].includes(listing.status) && test.nodeid.toLowerCase().includes(listing.search),
+  );
   const decorate = (line, test) => {
     line.classList.toggle('shown', test === shown?.subject);
     line.addEventListener('click', () => {
@@ -42,8 +49,12 @@ function drawTests() {
       location.hash = linkTo(test);
     });
   };
-  put(testsBox, matching.length > 0 ? sortableTable(testColumns(), matching, {order: listing.order, decorate})
-    : remark(data.tests.length > 0 ? 'No test matches.' : 'No test was measured.'));
+  put(
+    testsBox,
+    matching.length > 0
+      ? sortableTable(testColumns(), matching, {order: listing.order, decorate})
+      : remark(data.tests.length > 0 ? 'No test matches.' : 'No test was measured.'),
+  );
 }
 
 function drawShown() {
@@ -52,10 +63,10 @@ function drawShown() {
 
 async function show(subject) {
   // A dry run computes nothing, so its times say little.
-  const mine = shown = {subject, view: {axis: shown?.view.axis ?? (data.dry_run ? 'events' : 'time')}};
+  const mine = (shown = {subject, view: {axis: shown?.view.axis ?? (data.dry_run ? 'events' : 'time')}});
   detailBox.setAttribute('aria-busy', true);
   try {
-    mine.pictures = subject.picture && await unpack(subject.picture);
+    mine.pictures = subject.picture && (await unpack(subject.picture));
     mine.isReady = true;
     drawShown();
   } catch (error) {
@@ -74,16 +85,33 @@ function showLinked() {
 }
 
 function testFilters() {
-  const search = html('input', {name: 'search', type: 'search', placeholder: 'Find a test', 'aria-label': 'Find a test', input: () => {
-    listing.search = search.value.toLowerCase();
-    drawTests();
-  }});
-  const counts = STATUSES.map(status => [status, data.tests.filter(test => test.status === status).length])
-    .filter(([, count]) => count > 0);
-  return [search, choice('Status', 'status', ['all', ...counts.map(([status]) => status)], 'all', status => {
-    listing.status = status;
-    drawTests();
-  }), remark([plural(data.tests.length, 'test'), ...counts.map(([status, count]) => `${countText(count)} ${status}`)].join(' · '))];
+  const search = html('input', {
+    name: 'search',
+    type: 'search',
+    placeholder: 'Find a test',
+    'aria-label': 'Find a test',
+    input: () => {
+      listing.search = search.value.toLowerCase();
+      drawTests();
+    },
+  });
+  const counts = STATUSES.map(status => [
+    status,
+    data.tests.filter(test => test.status === status).length,
+  ]).filter(([, count]) => count > 0);
+  return [
+    search,
+    choice('Status', 'status', ['all', ...counts.map(([status]) => status)], 'all', status => {
+      listing.status = status;
+      drawTests();
+    }),
+    remark(
+      [
+        plural(data.tests.length, 'test'),
+        ...counts.map(([status, count]) => `${countText(count)} ${status}`),
+      ].join(' · '),
+    ),
+  ];
 }
 
 function unitChoice(label, kind, options) {
@@ -94,14 +122,34 @@ function unitChoice(label, kind, options) {
   });
 }
 
-document.body.append(html('div', {id: 'page'},
-  html('header', {}, html('h1', {}, data.title), remark(data.facts.join(' · ')), html('div', {class: 'controls'},
-    unitChoice('Sizes', 'size', ['auto', ...Object.keys(SIZE_UNITS)]), unitChoice('Times', 'time', Object.keys(TIME_UNITS)))),
-  data.dry_run != null && html('p', {id: 'dry-run'}, `Dry run for ${data.dry_run}: no GPU was used and nothing was computed. ` +
-    'Sizes are what torch asked its allocator for, and times are not those of a GPU.'),
-  messages('notes', data.notes),
-  data.tests && [html('div', {class: 'controls'}, testFilters()), testsBox],
-  detailBox));
+document.body.append(
+  html(
+    'div',
+    {id: 'page'},
+    html(
+      'header',
+      {},
+      html('h1', {}, data.title),
+      remark(data.facts.join(' · ')),
+      html(
+        'div',
+        {class: 'controls'},
+        unitChoice('Sizes', 'size', ['auto', ...Object.keys(SIZE_UNITS)]),
+        unitChoice('Times', 'time', Object.keys(TIME_UNITS)),
+      ),
+    ),
+    data.dry_run != null &&
+      html(
+        'p',
+        {id: 'dry-run'},
+        `Dry run for ${data.dry_run}: no GPU was used and nothing was computed. ` +
+          'Sizes are what torch asked its allocator for, and times are not those of a GPU.',
+      ),
+    messages('notes', data.notes),
+    data.tests && [html('div', {class: 'controls'}, testFilters()), testsBox],
+    detailBox,
+  ),
+);
 
 let drawnWidth = detailBox.clientWidth;
 new ResizeObserver(() => {

@@ -5,7 +5,13 @@
 
 const PAGE_ROWS = 200;
 
-const textColumn = (title, value, more) => ({title, value, style: 'text', text: text => text ?? '?', ...more});
+const textColumn = (title, value, more) => ({
+  title,
+  value,
+  style: 'text',
+  text: text => text ?? '?',
+  ...more,
+});
 const countColumn = (title, value, more) => ({title, value, style: 'number', text: countText, ...more});
 const timeColumn = (title, value, more) => countColumn(title, value, {text: timeText, ...more});
 const sizeColumn = (title, value, more) =>
@@ -21,7 +27,8 @@ function tableCell(column, row) {
 function sortedRows(rows, column, descending) {
   const key = column.key ?? column.value;
   return [...rows].sort((first, second) => {
-    const a = key(first), b = key(second);
+    const a = key(first),
+      b = key(second);
     if (a == null || b == null) return (a == null) - (b == null);
     return (a < b ? -1 : a > b ? 1 : 0) * (descending ? -1 : 1);
   });
@@ -35,7 +42,11 @@ function sortableTable(columns, rows, {order = {}, decorate = () => {}} = {}) {
 
   function addPage() {
     for (const row of pending.splice(0, PAGE_ROWS)) {
-      const line = html('tr', {}, columns.map(column => tableCell(column, row)));
+      const line = html(
+        'tr',
+        {},
+        columns.map(column => tableCell(column, row)),
+      );
       decorate(line, row);
       body.append(line);
     }
@@ -45,8 +56,12 @@ function sortableTable(columns, rows, {order = {}, decorate = () => {}} = {}) {
 
   function draw() {
     const column = columns.find(({title}) => title === order.title);
-    headings.forEach((heading, index) => heading.setAttribute('aria-sort',
-      columns[index] !== column ? 'none' : order.descending ? 'descending' : 'ascending'));
+    headings.forEach((heading, index) =>
+      heading.setAttribute(
+        'aria-sort',
+        columns[index] !== column ? 'none' : order.descending ? 'descending' : 'ascending',
+      ),
+    );
     pending = column ? sortedRows(rows, column, order.descending) : [...rows];
     body.replaceChildren();
     addPage();
@@ -58,8 +73,18 @@ function sortableTable(columns, rows, {order = {}, decorate = () => {}} = {}) {
     draw();
   }
 
-  const headings = columns.map(column => html('th', {class: column.style, title: column.help},
-    html('button', {click: () => sortBy(column)}, column.title)));
+  const headings = columns.map(column =>
+    html(
+      'th',
+      {class: column.style, title: column.help},
+      html('button', {click: () => sortBy(column)}, column.title),
+    ),
+  );
   draw();
-  return html('div', {class: 'table'}, html('table', {}, html('thead', {}, html('tr', {}, headings)), body), more);
+  return html(
+    'div',
+    {class: 'table'},
+    html('table', {}, html('thead', {}, html('tr', {}, headings)), body),
+    more,
+  );
 }

@@ -18,7 +18,8 @@ function sizeText(size, unit = units.size) {
   const isFixed = unit !== 'auto';
   if (!isFixed) unit = Object.keys(SIZE_UNITS).findLast(name => Math.abs(size) >= SIZE_UNITS[name]) ?? 'B';
   if (unit === 'B') return `${countText(Math.round(size))} B`;
-  const amount = size / SIZE_UNITS[unit], magnitude = Math.abs(amount);
+  const amount = size / SIZE_UNITS[unit],
+    magnitude = Math.abs(amount);
   if (size !== 0 && magnitude < 0.005) return `${amount.toPrecision(1)} ${unit}`;
   return `${amount.toFixed(isFixed || magnitude < 9.995 ? 2 : magnitude < 99.95 ? 1 : 0)} ${unit}`;
 }
