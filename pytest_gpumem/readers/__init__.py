@@ -72,8 +72,8 @@ def _explain_gaps(trace: Trace) -> list[str]:
         if log.out_of_memory:
             count, largest = len(log.out_of_memory), max(failure.size for failure in log.out_of_memory)
             notes.append(
-                f"{device}: ran out of memory (failed requests: {count}, the largest {format_size(largest)}). "
-                "The peak leaves them out."
+                f"{device}: ran out of memory (failed requests: {count}, "
+                f"the largest {format_size(largest)}). The peak leaves them out."
             )
     if all(log.unknown_because for log in trace.memory.values()):
         notes.append(f"The trace has no memory events to measure. {HOW_TO_RECORD[trace.source]}")

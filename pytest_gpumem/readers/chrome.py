@@ -79,14 +79,15 @@ def decode(data: bytes, args: type[Args]) -> tuple[list[Event[Args]], int | str 
 
 
 def _decode_leniently(data: bytes, shape: Any) -> Any:
+    # Not strict, as a tool that rewrites a trace may turn 512 into 512.0 or "512".
     try:
-        return msgspec.json.decode(data, type=shape)
+        return msgspec.json.decode(data, type=shape, strict=False)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         if isinstance(error, msgspec.ValidationError) or "truncated" in str(error):
             raise
     data = data.decode(errors="replace").encode().translate(_RAW_WHITESPACE)
     data = _BACKSLASH.sub(lambda match: match[1] or rb"\\", _BARE_WORD.sub(rb"\1null", data))
-    return msgspec.json.decode(data, type=shape)
+    return msgspec.json.decode(data, type=shape, strict=False)
 
 
 def thread_id(tid: int | str) -> int | str:

@@ -8,7 +8,7 @@ from typing import Literal
 from pytest_gpumem.readers.chrome import Event, ProfilerArgs, thread_id
 from pytest_gpumem.readers.kineto_stacks import Call, add_stacks, site_stack
 from pytest_gpumem.readers.problems import Damaged
-from pytest_gpumem.readers.records import Record, add_log, check_sizes
+from pytest_gpumem.readers.records import MAX_REQUEST, Record, add_log
 from pytest_gpumem.trace import Activity, MemoryLog, OutOfMemory, Span, Thread, Trace
 
 HOW_TO_RECORD = "Record with torch.profiler.profile(profile_memory=True)."
@@ -94,10 +94,10 @@ def _add_memory(trace: Trace, events: list[Event[ProfilerArgs]]) -> None:
         name = device if processes[device] == 1 else f"{device} (process {pid})"
         add_log(trace, name, records[device, pid])
         if failed := failures[device, pid]:
-            check_sizes([record.size for record in failed])
             log = trace.memory.setdefault(name, MemoryLog(unknown_because="no allocation succeeded"))
             log.out_of_memory = sorted(
-                OutOfMemory(bisect_right(log.times or (), r.time), r.size) for r in failed
+                OutOfMemory(bisect_right(log.times or (), r.time), min(abs(r.size), MAX_REQUEST))
+                for r in failed
             )
 
 

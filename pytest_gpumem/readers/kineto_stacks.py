@@ -5,9 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from functools import cache
 
+from pytest_gpumem.readers.records import MAX_STACK_DEPTH
 from pytest_gpumem.trace import Frame, MemoryLog, Stack, Thread
-
-MAX_DEPTH = 256
 
 Call = tuple[float, float, str]
 """Start, end and `file(line): function`. In 2021 an operator had its whole stack, joined by semicolons."""
@@ -30,7 +29,7 @@ def add_stacks(log: MemoryLog, calls: Mapping[Thread, list[Call]]) -> None:
     def stack_of(texts: tuple[str, ...]) -> Stack:
         if texts and ";" in texts[-1]:
             return frames_of(texts[-1])
-        return tuple(frame for text in reversed(texts) for frame in frames_of(text))[:MAX_DEPTH]
+        return tuple(frame for text in reversed(texts) for frame in frames_of(text))[:MAX_STACK_DEPTH]
 
     for thread, indexes in allocations.items():
         # Outermost last, so that it is the first to be opened.
@@ -46,7 +45,7 @@ def add_stacks(log: MemoryLog, calls: Mapping[Thread, list[Call]]) -> None:
                 if end >= now:
                     ends.append(end)
                     texts.append(text)
-            stacks[index] = stack_of(tuple(texts[-MAX_DEPTH:]))
+            stacks[index] = stack_of(tuple(texts[-MAX_STACK_DEPTH:]))
     log.stacks = stacks
 
 
@@ -57,5 +56,5 @@ def site_stack(site: str | None) -> Stack:
 
 
 def _parse_frames(text: str) -> Stack:
-    matches = map(_FRAME.fullmatch, text.split(";", MAX_DEPTH)[:MAX_DEPTH])
+    matches = map(_FRAME.fullmatch, text.split(";", MAX_STACK_DEPTH)[:MAX_STACK_DEPTH])
     return tuple(Frame(match[1], int(match[2]), match[3]) for match in matches if match)

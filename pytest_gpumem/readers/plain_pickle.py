@@ -25,13 +25,24 @@ _SCALAR = rb"K.|M..|J....|\x8a%b|[N\x88\x89]|G.{8}|\x8c%b|X%b" % (
     _counted(256, rb"\0\0\0"),
 )
 _MEMOIZE = rb"\x94|q.|r...\0"
-_ITEM = rb"(?:%b)(?:%b)?" % (_SCALAR, _MEMOIZE)
-_FLAT_TUPLE = rb"%b(?:\x85|%b(?:\x86|%b\x87))|\((?:%b){0,64}t" % (_ITEM, _ITEM, _ITEM, _ITEM)
+_FRAME = rb"\x95...\0{5}"
+# A frame can begin between any two values, even those of a tuple.
+_ITEM = rb"(?:%b)(?:%b)?(?:%b)?" % (_SCALAR, _MEMOIZE, _FRAME)
+_FLAT_TUPLE = rb"%b(?:\x85|%b(?:\x86|%b\x87))|\((?:%b)?(?:%b){0,64}t" % (_ITEM, _ITEM, _ITEM, _FRAME, _ITEM)
 # One match passes over thousands of opcodes, many times faster than pickletools does.
 _HARMLESS = re.compile(
-    rb"(?:h.|j....|[\]})aesu]|%b|%b|%b|\(|\x95.{8}){0,2000}" % (_MEMOIZE, _FLAT_TUPLE, _SCALAR), re.DOTALL
+    rb"(?:h.|j....|[\]})aesu]|%b|%b|%b|\(|%b){0,2000}" % (_MEMOIZE, _FLAT_TUPLE, _SCALAR, _FRAME), re.DOTALL
 )
-_RARE = {"PROTO", "BINUNICODE", "BINUNICODE8", "SHORT_BINBYTES", "BINBYTES", "SHORT_BINSTRING", "BINSTRING"}
+_RARE = {
+    "PROTO",
+    "FRAME",
+    "BINUNICODE",
+    "BINUNICODE8",
+    "SHORT_BINBYTES",
+    "BINBYTES",
+    "SHORT_BINSTRING",
+    "BINSTRING",
+}
 _IMPORTS = {"GLOBAL", "STACK_GLOBAL", "INST", "EXT1", "EXT2", "EXT4", "PERSID", "BINPERSID"}
 
 
@@ -75,6 +86,8 @@ def _vet(data: bytes) -> None:
             return
         if opcode.name in _IMPORTS:
             raise _NotPlain
+        if opcode.name == "FRAME" and (argument or 0) > len(data):
+            raise Truncated("pickle")
         # Every memo entry takes at least a byte of the file.
         if opcode.name not in _RARE and not (opcode.name == "LONG_BINPUT" and (argument or 0) < position):
             what = "tuples of more than plain values" if "TUPLE" in opcode.name else opcode.name

@@ -12,6 +12,9 @@ from pytest_gpumem.readers.problems import Damaged
 from pytest_gpumem.trace import MemoryLog, Reservation, Stack, Thread, Trace
 
 MAX_SIZE = 1 << 50
+MAX_REQUEST = (1 << 63) - 1
+"""A request that fails can be for any size."""
+MAX_STACK_DEPTH = 256
 
 Value = TypeVar("Value")
 

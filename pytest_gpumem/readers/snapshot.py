@@ -7,7 +7,7 @@ import msgspec
 
 from pytest_gpumem.readers.plain_pickle import load_plain
 from pytest_gpumem.readers.problems import Damaged, Foreign, PastLimit
-from pytest_gpumem.readers.records import MAX_SIZE
+from pytest_gpumem.readers.records import MAX_REQUEST, check_sizes
 from pytest_gpumem.readers.snapshot_stacks import StackTable, encodable
 from pytest_gpumem.sizes import format_size
 from pytest_gpumem.trace import MemoryLog, OutOfMemory, Reservation, Span, Trace
@@ -17,7 +17,7 @@ HOW_TO_RECORD = "Call torch.cuda.memory._record_memory_history() before the work
 _POOL_SIGNS = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
 _PENDING_STATES = ("active_pending_free", "active_awaiting_free")
 
-_Size = Annotated[int, msgspec.Meta(ge=0, le=MAX_SIZE)]
+_Size = Annotated[int, msgspec.Meta(ge=0, le=MAX_REQUEST)]
 _Time = Annotated[float, msgspec.Meta(ge=-1e19, le=1e19)]
 
 
@@ -114,6 +114,8 @@ def _device_log(entries: list[_Entry], segments: list[_Segment], stacks: StackTa
     # The segments are the state at the dump, so the start is worked back from them.
     start = sum(_requested(block) for block in blocks if block.state in held_states) - sum(log.sizes)
     pool = sum(segment.total_size for segment in segments) - sum(size for _, size in log.reservations)
+    for sizes in (log.sizes, [size for _, size in log.reservations], [start, pool]):
+        check_sizes(sizes)
     log.start, log.reserved_start = start if start >= 0 else None, pool if pool >= 0 else None
     return log
 

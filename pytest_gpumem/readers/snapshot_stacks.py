@@ -6,11 +6,15 @@ from typing import Annotated
 import msgspec
 
 from pytest_gpumem.readers.problems import Damaged
+from pytest_gpumem.readers.records import MAX_STACK_DEPTH
 from pytest_gpumem.trace import Frame, Stack
 
+MAX_NAME_LENGTH = 1000
+
 _NATIVE_FILE = re.compile(r"\A(?:\?\?|<unknown>|)\Z|\.(?:c|cc|cpp|cu|cuh|h|hpp|S|so[.0-9]{0,20})\Z")
-# The dispatcher's entry points. Nearly every allocation ends in `empty`, so that one says nothing.
-_OPERATOR = re.compile(r"at::_ops::(?!empty|new_empty|resize_)(\w+)::call\b")
+# The dispatcher's entry points. Nearly every allocation ends in `empty`, so its caller says more.
+_MALLOCS = ("aten::empty", "aten::new_empty", "aten::resize_")
+_OPERATOR = re.compile(r"at::_ops::(\w+)::call\b")
 
 Origin = tuple[Stack, str | None]
 
@@ -22,8 +26,11 @@ class _Frame(msgspec.Struct):
 
 
 def encodable(text: str) -> str:
-    """Pickles keep the lone surrogates of an undecodable path, which no report could write."""
-    return text if text.isascii() else text.encode(errors="replace").decode()
+    """Pickles keep the lone surrogates of an undecodable path, which no report could write.
+
+    They can also use one huge name any number of times, so it is cut short.
+    """
+    return text[:MAX_NAME_LENGTH].encode(errors="replace").decode()
 
 
 class StackTable:
@@ -47,8 +54,10 @@ class StackTable:
             items = tuple(map(id, frames))
             if items not in self._by_items:
                 parts = list(map(self._convert, frames))
-                stack = tuple(part for part in parts if isinstance(part, Frame))
-                self._by_items[items] = stack, next((part for part in parts if isinstance(part, str)), None)
+                stack = tuple(part for part in parts if isinstance(part, Frame))[:MAX_STACK_DEPTH]
+                operators = [part for part in parts if isinstance(part, str)]
+                callers = (operator for operator in operators if not operator.startswith(_MALLOCS))
+                self._by_items[items] = stack, next(callers, operators[-1] if operators else None)
             self._by_list[id(frames)] = self._by_items[items]
         return self._by_list[id(frames)]
 
@@ -56,7 +65,7 @@ class StackTable:
         if id(raw) not in self._frames:
             frame = msgspec.convert(raw, _Frame)
             if _NATIVE_FILE.search(frame.filename[-64:]):
-                operator = _OPERATOR.match(frame.name)
+                operator = _OPERATOR.match(frame.name, 0, MAX_NAME_LENGTH)
                 self._frames[id(raw)] = f"aten::{operator[1]}" if operator else None
             else:
                 self._frames[id(raw)] = Frame(

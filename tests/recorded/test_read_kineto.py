@@ -76,9 +76,9 @@ def test_one_address_on_two_devices_or_in_two_processes_is_not_paired(saved):
 
 
 def test_a_failed_request_is_noted_and_is_no_allocation(saved):
-    trace = load(saved(chrome(memory(1, 8, 1), memory(2, 3 << 30, name="[OutOfMemory]"))))
+    trace = load(saved(chrome(memory(1, 8, 1), memory(2, 1 << 52, name="[OutOfMemory]"))))
     assert (trace.peak, trace.allocations) == (8, 1)
-    assert "3.00 GiB" in trace.notes[0]
+    assert "4096 TiB" in trace.notes[0]
 
 
 def test_a_stack_holds_only_the_calls_open_on_its_thread(saved):
@@ -98,6 +98,10 @@ def test_a_stack_holds_only_the_calls_open_on_its_thread(saved):
 )
 def test_slips_in_kinetos_json_are_forgiven(saved, slip):
     assert load(saved(chrome({"slip": 1}, memory(1, 8, 1)).replace(b'"slip": 1', slip))).peak == 8
+
+
+def test_numbers_that_another_tool_rewrote(saved):
+    assert load(saved(chrome(memory("1.5", 8.0, "1", tid=1.0)))).unreleased == 8
 
 
 def test_a_bare_array_of_events(saved):

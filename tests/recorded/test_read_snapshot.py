@@ -59,10 +59,10 @@ def test_a_history_that_skips_every_free_is_noted(saved):
 
 
 def test_running_out_of_memory(saved):
-    history = [entry("alloc", 8, 0xA), entry("oom", 2 << 30, device_free=5)]
+    history = [entry("alloc", 8, 0xA), entry("oom", 1 << 52, device_free=5)]
     trace = load(saved(snapshot([segment(512, active_allocated=8)], history)))
     assert trace.peak == 8
-    assert "2.00 GiB" in trace.notes[0]
+    assert "4096 TiB" in trace.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -91,9 +91,22 @@ def test_native_frames_name_the_operator_and_leave_the_stack(saved):
     native = [("??", 0, "at::_ops::empty_memory_format::call()"), ("Op.cpp", 0, "at::_ops::mm::call(a)")]
     frames = [*native, ("", 0, "at::_ops::linear::call()"), ("C:\\net\udcff.py", 7, "forward")]
     history = [entry("alloc", 8, 0xA, frames), entry("alloc", 8, 0xB, frames[3:])]
+    history.append(entry("alloc", 8, 0xC, [frames[0], frames[3]]))
     log = read_trace(saved(snapshot([segment(512, active_allocated=16)], history))).memory["cuda:0"]
-    assert log.stacks == [(Frame("C:\\net?.py", 7, "forward"),)] * 2
-    assert log.operators == ["aten::mm", None]
+    assert log.stacks == [(Frame("C:\\net?.py", 7, "forward"),)] * 3
+    assert log.operators == ["aten::mm", None, "aten::empty_memory_format"]
+
+
+def test_a_shared_stack_is_cut_to_its_innermost_frames(saved):
+    deep = entry("alloc", 8, 0xA, [("x" * 5000, line, "f") for line in range(1000)])
+    (stack,) = read_trace(saved(snapshot([], [deep]))).memory["cuda:0"].stacks
+    assert (len(stack), stack[0]) == (256, Frame("x" * 1000, 0, "f"))
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 5])
+def test_a_pickles_frame_can_end_inside_a_tuple(saved, width):
+    pools = [tuple(range(1 << 20, (1 << 20) + width)) for _ in range(40_000)]
+    assert load(saved(snapshot([], pools=pools))).source == "snapshot"
 
 
 def test_annotations_become_spans(saved):
