@@ -10,6 +10,7 @@ The two tools' rows are also compared. `--scale` measures growth, on the trace r
 import argparse
 import gzip
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -51,11 +52,11 @@ def theirs():
 
 def run_once(tool, path):
     read = {"ours": ours, "theirs": theirs}[tool]()
-    began = time.process_time()
+    began, began_user = time.process_time(), os.times().user
     rows = read(path)
-    seconds = time.process_time() - began
+    seconds, user = time.process_time() - began, os.times().user - began_user
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(json.dumps({"seconds": seconds, "memory": peak, "rows": rows}))
+    print(json.dumps({"seconds": seconds, "user": user, "memory": peak, "rows": rows}))
 
 
 def child(python, *arguments):
@@ -69,8 +70,10 @@ def child(python, *arguments):
 def measure(label, python, tool, path, runs):
     results = [json.loads(child(python, path, f"--child={tool}")) for _ in range(runs)]
     seconds, memory = min(run["seconds"] for run in results), max(run["memory"] for run in results)
-    print(f"{label:24} {seconds:6.2f} s {memory / 2**20:7,.0f} MiB {len(results[0]['rows']):9,} rows")
-    return seconds, memory, results[0]["rows"]
+    # The kernel's share is mostly page faults, whose cost swings widely on a virtual machine.
+    user, rows = min(run["user"] for run in results), results[0]["rows"]
+    print(f"{label:24} {seconds:6.2f} s ({user:.2f} s user) {memory / 2**20:7,.0f} MiB {len(rows):9,} rows")
+    return seconds, memory, rows
 
 
 def count_same(mine, others):
