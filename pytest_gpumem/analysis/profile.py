@@ -9,6 +9,15 @@ from operator import indexOf
 from pytest_gpumem.analysis.pairing import NEVER, Pairing, pair
 from pytest_gpumem.trace import MemoryLog, Trace
 
+_SUMMED = (
+    "unreleased",
+    "unreleased_count",
+    "allocations",
+    "earlier_freed",
+    "earlier_freed_count",
+    "workspace",
+)
+
 
 @dataclass
 class Figures:
@@ -24,6 +33,16 @@ class Figures:
     start: int | None = None
     device_peak: int | None = None
     reserved: int | None = None
+
+
+def combine(devices: Collection[Figures]) -> Figures:
+    """A test's own figures: its highest device's peak, and the sum of each other figure that gates."""
+    combined = Figures()
+    for name in ("peak", *_SUMMED):
+        values = [getattr(figures, name) for figures in devices]
+        if None not in values:
+            setattr(combined, name, max(values, default=0) if name == "peak" else sum(values))
+    return combined
 
 
 @dataclass(frozen=True)
@@ -76,7 +95,7 @@ def profile_trace(trace: Trace) -> dict[str, Profile]:
     return {device: profile_log(log) for device, log in trace.memory.items()}
 
 
-def profile_log(log: MemoryLog, window: Window = Window()) -> Profile:  # noqa: B008 (frozen)
+def profile_log(log: MemoryLog, window: Window = Window()) -> Profile:
     if log.unknown_because is not None:
         return Profile(log, Figures())
     begin, end = window.begin, len(log.sizes) if window.end is None else window.end

@@ -15,7 +15,9 @@ from pytest_gpumem.trace import MemoryLog, Stack
 NO_SITE = "(no Python frame)"
 
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.*)")
-_STANDARD_LIBRARY = re.compile(r".*/(?:lib(?:64)?/python\d\.\d+t?|(?:[Pp]ython|envs/|\w*conda)[^/]*/[Ll]ib)/(.*)")
+_STANDARD_LIBRARY = re.compile(
+    r".*/(?:lib(?:64)?/python\d\.\d+t?|(?:[Pp]ython|envs/|\w*conda)[^/]*/[Ll]ib)/(.*)"
+)
 _MACHINERY = re.compile(r"(?:^|.*/)((?:torch|_pytest|pluggy|pytest_gpumem)/.*)")
 # Python 3.12 inlines most of these, so they take the name of the function that they stand in.
 _COMPREHENSIONS = frozenset({"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"})
@@ -55,6 +57,10 @@ class SiteFinder:
 
     def is_users(self, file: str) -> bool:
         return self._classify(file)[1]
+
+    def path_to_open(self, file: str) -> str:
+        """A file's path from the project's folder, if it is in there."""
+        return file.replace("\\", "/").removeprefix(self._root or "")
 
     def site(self, stack: Stack) -> Site:
         site = self._sites.get(stack)

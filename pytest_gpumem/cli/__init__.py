@@ -9,13 +9,13 @@ from pytest_gpumem.errors import GpumemError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    from pytest_gpumem.cli import traces
+    from pytest_gpumem.cli import dry_run, reports, traces
 
     parser = argparse.ArgumentParser(
         prog="pytest-gpumem", description="Accept and render gpumem reports, and analyse recorded traces."
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for group in (traces,):
+    for group in (reports, traces, dry_run):
         group.register(commands)
     try:
         args = parser.parse_args(argv)

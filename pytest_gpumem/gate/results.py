@@ -51,16 +51,6 @@ class Budgets(Struct, omit_defaults=True):
     regions: dict[str, Size] = {}
 
 
-class Violation(Struct):
-    figure: Literal["peak", "unreleased"]
-    limit: Size
-    actual: Size
-    device: str | None = None
-    region: str | None = None
-    baseline: Size | None = None
-    """None when the limit is a budget."""
-
-
 class SourceLine(Struct):
     line: int
     size: Size
@@ -77,6 +67,18 @@ class Blame(Struct):
     count: Size
     lines: list[SourceLine] = []
     """Largest first."""
+
+
+class Violation(Struct):
+    figure: Literal["peak", "unreleased"]
+    limit: Size
+    actual: Size
+    device: str | None = None
+    region: str | None = None
+    baseline: Size | None = None
+    """None when the limit is a budget."""
+    sites: list[Blame] = []
+    """Who makes up `actual`, largest first."""
 
 
 class Holder(Struct):
@@ -97,6 +99,7 @@ class Result(Struct, kw_only=True):
     path: str | None
     """The test's file under the rootdir; None for one outside it, which gets no baseline."""
     name: str
+    platform: str = ""
     outcome: Literal["passed", "failed", "skipped"] = "passed"
     judged: bool = True
     """False when the test failed or skipped by itself: its figures are then never recorded."""
@@ -110,6 +113,8 @@ class Result(Struct, kw_only=True):
     baseline: Entry | None = None
     tolerance: str = "2%+1K"
     notes: list[str] = []
+    hints: list[str] = []
+    """Likely causes of a violation, and what to do about them."""
     violations: list[Violation] = []
     budgets: Budgets = field(default_factory=Budgets)
     peak_sites: dict[str, Size] = {}
@@ -133,5 +138,7 @@ class Run(Struct, kw_only=True):
     """The GPU that a dry run stood in for."""
     threads: int | None = None
     """torch's thread count, where CPU tensors were measured."""
+    baselines: str | None = "baselines"
+    """The baselines folder under the rootdir; None for one outside it."""
     notes: list[str] = []
     tests: list[Result] = []

@@ -1,0 +1,122 @@
+"""Record CPU tensors through torch's profiler, which sees one thread and can't be shared."""
+
+import threading
+from array import array
+from collections.abc import Iterator
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch._C._profiler import _EventType
+
+from pytest_gpumem.capture.lines import LineFollower
+from pytest_gpumem.capture.patches import hide_from_compiler
+from pytest_gpumem.capture.profiler import ProfilerSession
+from pytest_gpumem.capture.recorder import MARKER, Mark, Recorder, Wishes, collector_paused
+from pytest_gpumem.capture.threads import ThreadWatch
+from pytest_gpumem.trace import MemoryLog, Stack, Trace
+
+LINE_LIMIT = 100_000
+"""Past this many lines of the user's code, sites give way."""
+_DISPLACED = "another profiler was running, and torch allows only one; CUDA needs none"
+_PARTIAL = "partial: other threads ran, and the CPU profiler sees only the test's own"
+
+
+class CpuRecorder(Recorder):
+    def __init__(self, wishes: Wishes) -> None:
+        self._sizes, self._addresses, self._times = array("q"), array("Q"), array("d")
+        self._stacks: list[Stack] = []
+        log = MemoryLog(self._sizes, self._addresses, self._times, self._stacks)
+        super().__init__(Trace("cpu-profiler", {"cpu": log}), wishes)
+        self._markers: list[Mark | Stack] = []
+        self._stack: Stack = ()
+        self._moves = 0
+        self._begin_label = torch._C._autograd._record_function_with_args_enter
+        self._end_label = torch._C._autograd._record_function_with_args_exit
+        self._threads = ThreadWatch()
+        self._session = ProfilerSession(wishes, self.profiler_exports, self._go_blind)
+        self._lines = LineFollower(wishes.is_users, self._on_move)
+
+    def _go_blind(self) -> None:
+        self.blind = _DISPLACED
+
+    def mark(self) -> Mark:
+        mark = Mark()
+        self._leave_marker(mark)
+        return mark
+
+    def _on_move(self, stack: Stack) -> None:
+        self._moves += 1
+        if self._moves == LINE_LIMIT and self.wishes.every_site:
+            self._lines.each_line = False
+        elif self._moves == LINE_LIMIT:
+            self._lines.stop()
+            self.note(f"figures are exact, but only the first {LINE_LIMIT:,} lines that ran have sites")
+            stack = ()
+        self._leave_marker(stack)
+
+    def _leave_marker(self, meaning: Mark | Stack) -> None:
+        """An empty labelled range, which the profiler puts in order with the memory events."""
+        if self._session.running and self._session.thread == threading.get_ident():
+            self._markers.append(meaning)
+            self._end_label(self._begin_label(f"{MARKER}{len(self._markers) - 1}"))
+
+    def read(self) -> None:
+        if self._session.thread != threading.get_ident():
+            return
+        if self._threads.others_worked():
+            self.note(_PARTIAL)
+            self.misses_frees = True
+        with collector_paused():
+            result = self._session.stop()
+            if result is not None:
+                self._log(result.experimental_event_tree())
+                if not self.blind:
+                    self._session.start()
+
+    def _log(self, roots: list[Any]) -> None:
+        markers, self._markers = self._markers, []
+        found = 0
+        for time, size, value in sorted(_flatten(roots), key=itemgetter(0)):
+            if size:
+                self._sizes.append(size)
+                self._addresses.append(value)
+                self._times.append(time / 1000)
+                self._stacks.append(self._stack if size > 0 else ())
+                continue
+            found += 1
+            meaning = markers[value]
+            if isinstance(meaning, Mark):
+                meaning.positions = {"cpu": len(self._sizes)}
+            else:
+                self._stack = meaning
+        if markers and (not found or (isinstance(markers[-1], Mark) and markers[-1].positions is None)):
+            self._go_blind()
+
+    def stop_detail(self) -> None:
+        self._lines.stop()
+
+    def close(self) -> None:
+        self._lines.stop()
+        self._session.stop()
+
+
+def _flatten(roots: list[Any]) -> Iterator[tuple[int, int, int]]:
+    """(time, size, address) for each CPU memory event, and (time, 0, index) for each marker."""
+    allocation, cpu = _EventType.Allocation, torch.device("cpu")
+    pending = roots[::-1]
+    while pending:
+        event = pending.pop()
+        if event.tag == allocation:
+            fields = event.extra_fields
+            if fields.device == cpu and (size := fields.alloc_size):
+                yield event.start_time_ns, size, fields.ptr
+            continue
+        if (name := event.name).startswith(MARKER):
+            yield event.start_time_ns, 0, int(name[len(MARKER) :])
+        pending += event.children[::-1]
+
+
+hide_from_compiler(
+    CpuRecorder.mark, CpuRecorder.on_collection, CpuRecorder._on_move, CpuRecorder._leave_marker
+)

@@ -1,0 +1,100 @@
+"""Spell a chain of references as a Python programmer would write it."""
+
+import functools
+import gc
+import re
+from collections import deque
+from itertools import pairwise
+from types import CellType, FrameType, FunctionType, MethodType
+from typing import Any
+
+from pytest_gpumem.capture import tensors
+
+_LRU_CACHE = type(functools.lru_cache(len))
+_MOST_STEPS = 12
+
+
+def spell_path(steps: list[tuple[Any, str | None]]) -> str:
+    """Each step is an object, and the attribute that led to it if known. The first has the root's label."""
+    parts, causes = [], []
+    graph = False
+    for number, ((parent, _), (child, name)) in enumerate(pairwise(steps)):
+        if tensors.is_graph_node(parent):
+            graph = True
+            causes.append("an autograd graph")
+        if not graph:
+            in_attributes = number > 0 and _attributes(steps[number - 1][0]) is parent
+            parts.append(f".{name}" if name else _edge(parent, child, in_attributes))
+        if type(parent) is _LRU_CACHE:
+            causes.append("an lru_cache")
+        if issubclass(type(parent), BaseException):
+            causes.append("a stored exception")
+    parts = [part for part in parts if part]
+    if len(parts) > _MOST_STEPS:
+        parts[_MOST_STEPS // 2 : -_MOST_STEPS // 2] = [" ... "]
+    path = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", "".join(parts))
+    if "_hooks" in path:
+        causes.append("a hook")
+    through = f", through {' and '.join(dict.fromkeys(causes))}" if causes else ""
+    view = ", a view of a larger storage" if tensors.is_small_view(steps[-1][0]) else ""
+    return f"{steps[0][1]}{path}{through}{view}"
+
+
+def _edge(parent: Any, child: object, parent_is_attributes: bool) -> str:
+    kind = type(parent)
+    if child is kind:
+        return ".__class__"
+    if child is _attributes(parent):
+        return ""
+    if issubclass(kind, dict):
+        for key, value in list(dict.items(parent)):
+            if value is child:
+                return f".{key}" if parent_is_attributes else f"[{_short(key)}]"
+        if any(key is child for key in list(dict.keys(parent))):
+            return ".<key>"
+    for base in (list, tuple, deque):
+        if issubclass(kind, base):
+            items: list[object] = list(base.__iter__(parent))  # type: ignore[attr-defined]
+            return next((f"[{index}]" for index, item in enumerate(items) if item is child), "")
+    if kind is FunctionType and child is parent.__closure__:
+        return f".<closure of {parent.__name__}>"
+    if kind is FrameType:
+        local = next((name for name, value in parent.f_locals.items() if value is child), "locals")
+        return f".<{local} in {parent.f_code.co_name}>"
+    if kind is MethodType:
+        return ".__self__" if child is parent.__self__ else ""
+    for name, value in list((_attributes(parent) or {}).items()):
+        if value is child:
+            return f".{name}"
+    if issubclass(kind, BaseException) and child is parent.__traceback__:
+        return ".__traceback__"
+    return (
+        ".<cache>"
+        if kind is _LRU_CACHE
+        else ""
+        if kind is CellType or kind.__name__ == "traceback"
+        else _slot(parent, child)
+    )
+
+
+def _slot(parent: object, child: object) -> str:
+    for owner in type(parent).__mro__:
+        for name, member in vars(owner).items():
+            if type(member).__name__ == "member_descriptor" and getattr(parent, name, None) is child:
+                return f".{name}"
+    return f".<{type(child).__name__}>"
+
+
+def _attributes(thing: object) -> dict[str, object] | None:
+    """An object's own `__dict__`, without running its `__getattr__`."""
+    if issubclass(type(thing), type):
+        return next((child for child in gc.get_referents(thing) if type(child) is dict), None)
+    try:
+        found = object.__getattribute__(thing, "__dict__")
+    except AttributeError:
+        return None
+    return found if type(found) is dict else None
+
+
+def _short(key: object) -> str:
+    return repr(key)[:40] if type(key) in (str, int, float, bool) else f"<{type(key).__name__}>"

@@ -1,0 +1,90 @@
+"""`accept` and `report`: what can be done with the JSON reports of CI jobs, with no GPU."""
+
+import argparse
+import os
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pytest_gpumem.errors import GpumemError
+
+if TYPE_CHECKING:
+    from pytest_gpumem.gate.results import Run
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    summary = "turn JSON reports into baselines, as --gpumem-update would have"
+    parser = commands.add_parser("accept", help=summary, description=summary)
+    parser.add_argument("reports", metavar="REPORT", nargs="+", type=Path, help="from --gpumem-json")
+    parser.add_argument(
+        "--baselines",
+        metavar="DIR",
+        type=Path,
+        help="default: the one that the report names, under this project",
+    )
+    parser.set_defaults(run=_accept)
+
+    summary = "the table, Markdown or HTML from JSON reports; exit 1 if the gate failed in them"
+    parser = commands.add_parser("report", help=summary, description=summary)
+    parser.add_argument("reports", metavar="REPORT", nargs="+", type=Path, help="from --gpumem-json")
+    parser.add_argument("--top", metavar="N", type=int, default=10, help="rows of passing tests (0 for all)")
+    parser.add_argument("--markdown", metavar="PATH", type=Path, help="append a job summary")
+    parser.add_argument("--html", metavar="PATH", type=Path, help="write one self-contained page")
+    parser.add_argument("--json", action="store_true", help="print the merged report in place of the table")
+    parser.set_defaults(run=_report)
+
+
+def _accept(args: argparse.Namespace) -> int:
+    from pytest_gpumem.gate.baselines.store import Store
+    from pytest_gpumem.gate.changes import recordable, updated
+    from pytest_gpumem.report.saved import read_report
+
+    runs = [read_report(path) for path in args.reports]
+    results = [result for run in runs for result in run.tests]
+    if not recordable(results):
+        raise GpumemError(
+            "No test was measured in these reports, so there is nothing to accept. Check the job."
+        )
+    store = Store(args.baselines or _baselines_folder(runs))
+    counts = store.record(runs, updated)
+    print(f"{counts['added']} added and {counts['changed']} changed in {store.baselines.folder_name}")
+    if left_out := sum(not recordable([result]) for result in results):
+        print(f"{left_out} left out: not measured, or outside the rootdir")
+    return 0
+
+
+def _baselines_folder(runs: "list[Run]") -> Path:
+    """Under the nearest folder, from here upwards, that has the reports' tests."""
+    names = {run.baselines for run in runs}
+    name = Path(names.pop() or "/")
+    if names or name.anchor or ".." in name.parts or any(part.startswith(".git") for part in name.parts):
+        raise GpumemError("These reports don't name one folder in the project. Give it: --baselines=DIR")
+    paths = {result.path for run in runs for result in run.tests if result.path}
+    here = Path.cwd()
+    roots = (
+        folder for folder in (here, *here.parents) if any(os.path.isfile(folder / path) for path in paths)
+    )
+    return next(roots, here) / name
+
+
+def _report(args: argparse.Namespace) -> int:
+    from pytest_gpumem.report.saved import json_text, merged, read_report, write_report
+    from pytest_gpumem.report.terminal import summary_lines
+
+    if args.top < 0:
+        raise GpumemError(f"--top is {args.top}. Give a count, or 0 for all.")
+    run = merged([read_report(path) for path in args.reports])
+    if args.markdown:
+        from pytest_gpumem.report.markdown import markdown_text
+
+        write_report(args.markdown, markdown_text(run, args.top), append=True)
+    if args.html:
+        from pytest_gpumem.report.html import run_page
+
+        write_report(args.html, run_page(run))
+    if args.json:
+        print(json_text(run), end="")
+    else:
+        for line in summary_lines(run, args.top, shutil.get_terminal_size().columns):
+            print(line.text)
+    return int(any(result.outcome == "failed" for result in run.tests))

@@ -1,0 +1,147 @@
+"""A baseline file's bytes as entries. Anything doubtful is an error, and never "no baseline"."""
+
+import difflib
+from dataclasses import dataclass, field
+
+from pytest_gpumem.errors import GpumemError
+from pytest_gpumem.gate.baselines.syntax import BadBaseline, Field, parse
+from pytest_gpumem.gate.results import DeviceEntry, Entry, Peak
+from pytest_gpumem.sizes import format_size, parse_size
+from pytest_gpumem.text_files import decode
+
+BASELINE_FORMAT = 1
+MAX_BYTES = 32 << 20
+
+_NULLS = frozenset({"", "~", "null", "Null", "NULL"})
+_TOP_KEYS = ("format", "torch", "threads", "tests")
+_NOTHING = Field(1, "")
+
+
+@dataclass
+class BaselineFile:
+    entries: dict[str, Entry] = field(default_factory=dict)
+    torch: str | None = None
+    threads: int | None = None
+    text: str = ""
+    lines: dict[str, int] = field(default_factory=dict)
+    """Where each entry begins in `text`."""
+
+
+def read_baseline(data: bytes, name: str) -> BaselineFile:
+    """`name` is the file's name in errors."""
+    try:
+        if len(data) > MAX_BYTES:
+            raise BadBaseline(1, f"is over {format_size(MAX_BYTES)}. Restore it, or split the test file.")
+        try:
+            text = decode(data)
+        except UnicodeDecodeError as error:
+            line = data.count(b"\n", 0, error.start) + 1
+            raise BadBaseline(line, "is not Unicode text. Save it as UTF-8.") from None
+        return _read(text)
+    except BadBaseline as error:
+        raise GpumemError(f"{name}:{error.line}: this baseline {error}") from None
+
+
+def _read(text: str) -> BaselineFile:
+    top = _mapping(Field(1, parse(text)), "`format: 1` and `tests:`")
+    version = top.get("format", Field(1, str(BASELINE_FORMAT)))
+    if version.value not in (str(BASELINE_FORMAT), f"{BASELINE_FORMAT}.0"):
+        if isinstance(version.value, str) and version.value[:1] in tuple("123456789"):
+            raise BadBaseline(
+                version.line,
+                f"has format {version.value[:20]}, and this release reads {BASELINE_FORMAT}. Upgrade pytest-gpumem.",
+            )
+        raise BadBaseline(version.line, f"has an unknown format. Write `format: {BASELINE_FORMAT}`.")
+    _check_keys(top, _TOP_KEYS)
+    tests = _mapping(top.get("tests", _NOTHING), "a test's name and a colon")
+    torch, threads = top.get("torch", _NOTHING).value, top.get("threads", _NOTHING).value
+    return BaselineFile(
+        entries={name: _entry(entry) for name, entry in tests.items()},
+        torch=torch if isinstance(torch, str) and torch not in _NULLS else None,
+        threads=int(threads)
+        if isinstance(threads, str) and threads.isdecimal() and len(threads) < 9
+        else None,
+        text=text,
+        lines={name: entry.line for name, entry in tests.items()},
+    )
+
+
+def _entry(entry: Field) -> Entry:
+    fields = _figures(entry, Entry.__struct_fields__)
+    result = Entry(
+        _size(fields["peak"]), _unless_null(fields, "unreleased"), _unless_null(fields, "unreleased_count")
+    )
+    for key in ("peak_sites", "unreleased_sites"):
+        if key in fields:
+            sites = _mapping(fields[key], "`path::function: size`")
+            setattr(result, key, {site: _size(size) for site, size in sites.items()})
+    for name, region in _mapping(fields.get("regions", _NOTHING), "`name: {peak: size}`").items():
+        result.regions[name] = Peak(_size(_figures(region, ("peak",))["peak"]))
+    devices = fields.get("devices", _NOTHING)
+    if isinstance(devices.value, list):
+        for device in (_figures(device, DeviceEntry.__struct_fields__) for device in devices.value):
+            result.devices.append(DeviceEntry(_size(device["peak"]), _unless_null(device, "unreleased")))
+    elif not _is_null(devices):
+        raise BadBaseline(devices.line, "needs a list here. Write `- {peak: size}` for each device.")
+    return result
+
+
+def _figures(holder: Field, known: tuple[str, ...]) -> dict[str, Field]:
+    fields = _mapping(holder, "`peak: size`")
+    _check_keys(fields, known)
+    if "peak" not in fields:
+        raise BadBaseline(holder.line, "has an entry without a peak. Add `peak: size`, or delete the entry.")
+    return fields
+
+
+def _check_keys(fields: dict[str, Field], known: tuple[str, ...]) -> None:
+    """A plain unknown key, as `note: ...`, is let be. One that may be a figure or an entry is not."""
+    for key, unknown in fields.items():
+        if key in known:
+            continue
+        if close := difflib.get_close_matches(key[:100].lower(), known, n=1):
+            raise BadBaseline(unknown.line, f"has an unknown key, {key[:80]!r}. Did you mean {close[0]}?")
+        if not isinstance(unknown.value, str) or _is_size(unknown.value) or key in Entry.__struct_fields__:
+            raise BadBaseline(
+                unknown.line,
+                f"has {key[:80]!r} where the keys are {', '.join(known)}. Check its spelling and indentation.",
+            )
+
+
+def _is_size(text: str) -> bool:
+    try:
+        parse_size(text)
+    except GpumemError:
+        return False
+    return True
+
+
+def _is_null(holder: Field) -> bool:
+    return isinstance(holder.value, str) and holder.value in _NULLS
+
+
+def _mapping(holder: Field, example: str) -> dict[str, Field]:
+    if isinstance(holder.value, dict):
+        return holder.value
+    if _is_null(holder):
+        return {}
+    raise BadBaseline(holder.line, f"needs keys and values here. Write {example}.")
+
+
+def _unless_null(fields: dict[str, Field], key: str) -> int | None:
+    """A key that is left out is 0, and `null` says that the figure is unknown."""
+    if key not in fields:
+        return 0
+    return None if fields[key].value and _is_null(fields[key]) else _size(fields[key])
+
+
+def _size(holder: Field) -> int:
+    value = holder.value
+    if not isinstance(value, str):
+        raise BadBaseline(holder.line, "needs a size here. Write whole bytes, or a size such as 120 MiB.")
+    if len(value) < 19 and value.isascii() and value.isdigit():
+        return int(value)
+    try:
+        return parse_size(value)
+    except GpumemError as error:
+        raise BadBaseline(holder.line, f"has a bad size: {error}") from None

@@ -1,0 +1,119 @@
+"""Entries as a baseline file's text: the same on every system, and with people's own edits kept."""
+
+import re
+from collections.abc import Mapping
+
+from pytest_gpumem.errors import GpumemError
+from pytest_gpumem.gate.baselines.reading import BASELINE_FORMAT, BaselineFile, read_baseline
+from pytest_gpumem.gate.results import Entry
+
+_PLAIN = re.compile(r"[^\W\d][\w/.:\[\]<>=,+-]*(?<!:)")
+_NOT_TEXT_IN_YAML = frozenset({"y", "n", "yes", "no", "on", "off", "true", "false", "null"})
+_LONGEST_SIMPLE_KEY = 1000  # YAML's limit is 1,024
+_QUOTED_OR_COMMENT = re.compile(r""""(?:[^"\\]|\\.)*"|'[^']*'|(?:^|\s)(#.*)""")
+
+
+def render(entries: Mapping[str, Entry], torch: str | None, threads: int | None) -> str:
+    return (
+        _header(torch, threads)
+        + "tests:\n"
+        + "".join(_entry(name, entries[name]) for name in sorted(entries))
+    )
+
+
+def rewrite(old: BaselineFile, entries: Mapping[str, Entry], torch: str | None, threads: int | None) -> str:
+    """The text for `entries`. Where someone has edited the old file, unchanged entries keep their text."""
+    fresh = render(entries, torch, threads)
+    if old.text in ("", render(old.entries, old.torch, old.threads)):
+        return fresh
+    spliced = _splice(old, entries, torch, threads)
+    try:
+        check = read_baseline(spliced.encode(), "")
+        if (check.entries, check.torch, check.threads) == (entries, torch, threads):
+            return spliced
+    except GpumemError:
+        pass
+    # Flow style, or an alias of an entry that changed: start afresh, but keep what people wrote.
+    return "".join(f"{comment}\n" for comment in _comments(old.text.split("\n"))) + fresh
+
+
+def _splice(old: BaselineFile, entries: Mapping[str, Entry], torch: str | None, threads: int | None) -> str:
+    lines = old.text.rstrip("\n").split("\n")
+    starts = [line - 1 for line in old.lines.values()]
+    if not starts or max(starts) >= len(lines):
+        return ""
+    indent = re.match(" *", lines[starts[0]])[0]  # type: ignore[index]
+    leads = [_first_line_of_comments(lines, start, len(indent)) for start in starts]
+    blocks = {}
+    for name, lead, start, end in zip(old.lines, leads, starts, [*leads[1:], len(lines)], strict=True):
+        if entries.get(name) == old.entries[name]:
+            blocks[name] = _joined(lines[lead:end])
+        elif name in entries:
+            comments = [indent + comment for comment in _comments(lines[start:end])]
+            blocks[name] = _joined(lines[lead:start] + comments) + _entry(name, entries[name], indent)
+    body = "".join(blocks.get(name) or _entry(name, entries[name], indent) for name in sorted(entries))
+    head = _joined(lines[: leads[0]])
+    if (old.torch, old.threads) != (torch, threads):
+        head = re.sub(r"(?m)^(?:format|torch|threads):[^#\n]*\n?", "", head)
+        head = re.sub(r"(?m)^(?=tests:)", lambda _: _header(torch, threads), head, count=1)
+    return head + body
+
+
+def _first_line_of_comments(lines: list[str], start: int, indent: int) -> int:
+    """Comments and blank lines just above an entry are its own."""
+    while start and re.fullmatch(rf" {{0,{indent}}}#.*|\s*", lines[start - 1]):
+        start -= 1
+    return start
+
+
+def _comments(lines: list[str]) -> list[str]:
+    return [found[1] for line in lines for found in _QUOTED_OR_COMMENT.finditer(line) if found[1]]
+
+
+def _joined(lines: list[str]) -> str:
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _header(torch: str | None, threads: int | None) -> str:
+    header = f"format: {BASELINE_FORMAT}\n"
+    if torch is not None:
+        header += f"torch: {torch if re.fullmatch(r'[0-9]+([.][0-9a-z]+){2,}', torch) else _quoted(torch)}\n"
+    return header if threads is None else f"{header}threads: {threads}\n"
+
+
+def _entry(name: str, entry: Entry, indent: str = "  ") -> str:
+    inner = indent + "  "
+    lines = [
+        _key(name, indent),
+        f"{inner}peak: {entry.peak}",
+        f"{inner}unreleased: {_number(entry.unreleased)}",
+        f"{inner}unreleased_count: {_number(entry.unreleased_count)}",
+    ]
+    for key, sites in (("peak_sites", entry.peak_sites), ("unreleased_sites", entry.unreleased_sites)):
+        if sites:
+            lines.append(f"{inner}{key}:")
+            lines += [f"{_key(site, inner + '  ')} {sites[site]}" for site in sorted(sites)]
+    if entry.regions:
+        lines.append(f"{inner}regions:")
+        for region in sorted(entry.regions):
+            lines.append(f"{_key(region, inner + '  ')} {{peak: {entry.regions[region].peak}}}")
+    if entry.devices:
+        lines.append(f"{inner}devices:")
+        for device in entry.devices:
+            lines.append(f"{inner}  - {{peak: {device.peak}, unreleased: {_number(device.unreleased)}}}")
+    return "\n".join(lines) + "\n"
+
+
+def _number(size: int | None) -> str:
+    return "null" if size is None else str(size)
+
+
+def _key(text: str, indent: str) -> str:
+    plain = _PLAIN.fullmatch(text) and text.lower() not in _NOT_TEXT_IN_YAML
+    key = text if plain else _quoted(text)
+    return f"{indent}{key}:" if len(key) < _LONGEST_SIMPLE_KEY else f"{indent}? {key}\n{indent}:"
+
+
+def _quoted(text: str) -> str:
+    escaped = text.replace("\\", "\\\\").replace('"', '\\"')
+    return '"' + "".join(each if each.isprintable() else f"\\U{ord(each):08X}" for each in escaped) + '"'

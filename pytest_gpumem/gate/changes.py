@@ -1,0 +1,68 @@
+"""The entry that an update or a ratchet writes for a test. `accept` and pytest both go through here."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from pytest_gpumem.gate.results import DeviceEntry, Entry, Peak, Result
+from pytest_gpumem.gate.verdict import compare, used_devices
+
+
+def recordable(results: Iterable[Result]) -> list[Result]:
+    """One result for each test that may get an entry. Of several runs of a test, the highest."""
+    highest: dict[tuple[str, str, str], Result] = {}
+    for result in sorted(results, key=lambda result: (result.peak or 0, result.unreleased or 0)):
+        if result.judged and result.peak is not None and result.path is not None:
+            highest[result.platform, result.path, result.name] = result
+    return list(highest.values())
+
+
+def updated(result: Result, stored: Entry | None) -> Entry | None:
+    """The new entry, or None to leave things as they are."""
+    if stored is None:
+        return _entry(result) if result.allocations != 0 else None
+    entry = _entry(result)
+    moved = any(each.regressed or each.improved for each in compare(result, stored))
+    learnt = stored.unreleased is None and entry.unreleased is not None
+    return entry if moved or learnt or entry.regions.keys() != stored.regions.keys() else None
+
+
+def ratcheted(result: Result, stored: Entry | None) -> Entry | None:
+    """As `updated`, but no figure ever rises, even within tolerance."""
+    entry = updated(result, stored)
+    if entry is None or stored is None:
+        return entry
+    # A test that allocated nothing has more likely gone blind than become free.
+    if result.allocations == 0 or any(each.regressed for each in compare(result, stored)):
+        return None
+    before = stored.devices or [DeviceEntry(stored.peak, stored.unreleased)]
+    return replace(
+        entry,
+        peak=min(entry.peak, stored.peak),
+        unreleased=_lower(entry.unreleased, stored.unreleased),
+        regions={
+            name: Peak(_lower(region.peak, stored.regions.get(name, region).peak))
+            for name, region in entry.regions.items()
+        },
+        devices=[
+            DeviceEntry(min(now.peak, was.peak), _lower(now.unreleased, was.unreleased))
+            for now, was in zip(entry.devices, before + entry.devices[len(before) :], strict=False)
+        ],
+    )
+
+
+def _lower(now: int | None, was: int | None) -> int | None:
+    return min((size for size in (now, was) if size is not None), default=None)
+
+
+def _entry(result: Result) -> Entry:
+    devices = [DeviceEntry(each.peak or 0, each.unreleased) for each in used_devices(result).values()]
+    return Entry(
+        peak=result.peak or 0,
+        unreleased=result.unreleased,
+        unreleased_count=result.unreleased_count,
+        peak_sites=result.peak_sites,
+        unreleased_sites=result.unreleased_sites,
+        regions={name: region for name, region in result.regions.items() if region.peak is not None},
+        devices=devices if len(devices) > 1 else [],
+    )

@@ -1,0 +1,117 @@
+"""The command-line options and ini keys."""
+
+import argparse
+import difflib
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from pytest_gpumem.errors import GpumemError
+
+
+class Option(NamedTuple):
+    name: str
+    metavar: str | None
+    """None for a switch."""
+    help: str
+    has_ini_key: bool = True
+    implies_gpumem: bool = True
+
+    @property
+    def flag(self) -> str:
+        return f"--gpumem-{self.name}"
+
+    @property
+    def key(self) -> str:
+        return f"gpumem_{self.name.replace('-', '_')}"
+
+
+OPTIONS = (
+    Option("device", "auto|cuda|cpu", "what to measure; auto is a GPU if there is one", implies_gpumem=False),
+    Option("update", None, "add new tests' baselines, and rewrite those out of tolerance", has_ini_key=False),
+    Option("ratchet", None, "add new tests' baselines, and lower improved ones", has_ini_key=False),
+    Option("prune", None, "delete the baselines of tests that no longer exist", has_ini_key=False),
+    Option("strict", None, "fail whatever the gate can't vouch for"),
+    Option("warn", None, "report everything, fail nothing"),
+    Option("seed", "N", "seed Python, NumPy and torch before each test", implies_gpumem=False),
+    Option("tolerance", "T", "allowed above a baseline: 2%, 4M or 2%+1K (the default)"),
+    Option("max-peak", "SIZE", "a peak budget for every test without its own"),
+    Option("max-leak", "SIZE", "a budget of unreleased memory for every test without its own"),
+    Option("baselines", "DIR", "the baselines folder (default: baselines, under the rootdir)"),
+    Option("platform", "NAME", "the folder in it to use (default: such as cuda-sm90 or cpu)"),
+    Option("top", "N", "rows of passing tests in the table (default 10; 0 for all)", implies_gpumem=False),
+    Option("json", "PATH", "write a JSON report"),
+    Option("markdown", "PATH", "append a Markdown summary"),
+    Option("html", "PATH", "write one self-contained HTML page"),
+    Option("ops", None, "also record operators (slower)"),
+    Option("traces", "DIR", "keep each test's trace in this folder"),
+    Option("dry-run", "GPU", "run CUDA torch with no GPU, as on an h100, l4, ...", has_ini_key=False),
+)
+
+
+def add_options(parser: pytest.Parser) -> None:
+    group = parser.getgroup("gpumem", "GPU memory gate")
+    everything = "measure every test, and compare it with its baseline"
+    group.addoption("--gpumem", action="store_true", help=everything)
+    group.addoption("--no-gpumem", action="store_true", help="measure nothing, not even marked tests")
+    parser.addini("gpumem", everything, type="bool", default=False)
+    parser.addini("gpumem_ignore", "sites (globs) to take out of every test's figures", type="linelist")
+    for option in OPTIONS:
+        text = option.help.replace("%", "%%")
+        if option.metavar is None:
+            group.addoption(option.flag, action="store_true", default=None, help=text)
+        else:
+            group.addoption(option.flag, metavar=option.metavar, help=text)
+        if option.has_ini_key:
+            parser.addini(option.key, option.help, type="string" if option.metavar else "bool", default=None)
+
+
+def check_arguments(args: Sequence[str], folder: Path) -> None:
+    flags = ["--gpumem", "--no-gpumem", *(option.flag for option in OPTIONS)]
+    for flag in (arg.partition("=")[0] for arg in map(str, args)):
+        if flag.startswith(("--gpumem", "--gpu-mem")) and flag not in flags:
+            _refuse_near_miss("option", flag, flags)
+    takes_path = {option.flag for option in OPTIONS if option.metavar in ("PATH", "DIR")}
+    for flag, value in pairwise(map(str, args)):
+        if flag in takes_path and os.path.exists(folder / value):
+            raise GpumemError(
+                f"pytest would take {value} for a test path, and may then miss your settings. "
+                f"Write {flag}={value}"
+            )
+
+
+def check_ini_keys(config: pytest.Config) -> None:
+    """pytest only warns of an unknown key, and a misspelt budget would gate nothing."""
+    keys = ["gpumem", "gpumem_ignore", *(option.key for option in OPTIONS if option.has_ini_key)]
+    flags_only = {option.key: option.flag for option in OPTIONS if not option.has_ini_key}
+    for key in vars(config).get("_inicfg") or vars(config).get("inicfg") or ():
+        if key in flags_only:
+            raise GpumemError(f"{key} is no ini key, so that it is never left on. Pass {flags_only[key]}.")
+        if key.startswith("gpumem") and key not in keys:
+            _refuse_near_miss("ini key", key, keys)
+
+
+def _refuse_near_miss(kind: str, word: str, known: list[str]) -> None:
+    """A conftest may define other names with our prefix."""
+    if close := difflib.get_close_matches(word, known, n=1, cutoff=0.8):
+        raise GpumemError(f"unknown {kind} {word}. Did you mean {close[0]}?")
+
+
+def start_dry_run(parsed: argparse.Namespace) -> None:
+    if (name := getattr(parsed, "gpumem_dry_run", None)) is not None:
+        from pytest_gpumem import dryrun
+
+        dryrun.activate(dryrun.parse_machine(name))
+
+
+@contextmanager
+def usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except GpumemError as error:
+        raise pytest.UsageError(f"gpumem: {error}") from None

@@ -1,0 +1,98 @@
+"""A run's options and ini keys, checked."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import pytest
+
+from pytest_gpumem.errors import GpumemError
+from pytest_gpumem.gate.baselines.store import parse_platform
+from pytest_gpumem.gate.budgets import Limits, parse_device, parse_globs, parse_tolerance
+from pytest_gpumem.gate.policy import Policy
+from pytest_gpumem.plugin.options import OPTIONS
+from pytest_gpumem.sizes import parse_size
+
+_Value = TypeVar("_Value")
+_BY_NAME = {option.name: option for option in OPTIONS}
+_DEFAULT_TOP = 10
+
+
+class Settings:
+    def __init__(self, config: pytest.Config, *, every_test: bool) -> None:
+        self._config = config
+        self.device = self._get("device", parse_device) or "auto"
+        self.policy = Policy(every_test, *map(self._is_on, ("update", "ratchet", "strict", "warn")))
+        self.prune = self._is_on("prune")
+        self.operators = self._is_on("ops")
+        self.seed = self._get("seed", _parse_count)
+        top = self._get("top", _parse_count)
+        self.top = _DEFAULT_TOP if top is None else top
+        self.platform = self._get("platform", parse_platform)
+        self.baselines = self._path("baselines", is_folder=True) or config.rootpath / "baselines"
+        self.traces = self._path("traces", is_folder=True)
+        self.json, self.markdown, self.html = map(self._path, ("json", "markdown", "html"))
+        try:
+            ignore = parse_globs(config.getini("gpumem_ignore"))
+        except (GpumemError, TypeError) as error:
+            raise GpumemError(f"gpumem_ignore: {error}") from None
+        self.limits = Limits(
+            self._get("max-peak", parse_size),
+            self._get("max-leak", parse_size),
+            self._get("tolerance", parse_tolerance) or Limits().tolerance,
+            ignore,
+        )
+        if self.policy.update and self.policy.ratchet:
+            raise GpumemError("--gpumem-update raises baselines and --gpumem-ratchet never does. Choose one.")
+
+    def _get(self, name: str, parse: Callable[[object], _Value]) -> _Value | None:
+        option = _BY_NAME[name]
+        value, source = self._config.getoption(option.key), option.flag
+        try:
+            if value is None and option.has_ini_key:
+                source = option.key
+                value = self._ini(option.key)
+            return None if value is None else parse(value)
+        except (GpumemError, ValueError) as error:
+            raise GpumemError(f"{source}: {error}") from None
+
+    def _ini(self, key: str) -> object:
+        try:
+            value = self._config.getini(key)
+        except TypeError:  # pytest's own TOML table is typed, and `gpumem_top = 5` is no string
+            value = self._config._inicfg[key].value  # type: ignore[attr-defined,unused-ignore]
+        return None if value == "" else value
+
+    def _is_on(self, name: str) -> bool:
+        return bool(self._get(name, _parse_switch))
+
+    def _path(self, name: str, *, is_folder: bool = False) -> Path | None:
+        """An option is relative to the working directory, and an ini key to the rootdir."""
+        config = self._config
+        base = (
+            config.rootpath if config.getoption(_BY_NAME[name].key) is None else config.invocation_params.dir
+        )
+
+        def parse(value: object) -> Path:
+            if not str(value):
+                raise GpumemError("the path is empty. Is a variable unset?")
+            path = Path(os.path.abspath(base / os.path.expandvars(os.path.expanduser(str(value)))))
+            if os.path.exists(path) and os.path.isdir(path) != is_folder:
+                raise GpumemError(f"{value} is {'not ' if is_folder else ''}a folder. Name another path.")
+            return path
+
+        return self._get(name, parse)
+
+
+def _parse_switch(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise GpumemError(f"{value!r} is not a switch. Write true or false, without quotes.")
+    return value
+
+
+def _parse_count(value: object) -> int:
+    text = str(value).strip()
+    if not text.isdecimal() or len(text) > 10 or int(text) >= 1 << 32:
+        raise GpumemError(f"{text[:40]!r} won't do. Write a whole number, from 0 to 4294967295.")
+    return int(text)

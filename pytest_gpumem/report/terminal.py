@@ -1,0 +1,85 @@
+"""The table in the terminal summary."""
+
+import textwrap
+import unicodedata
+from typing import NamedTuple
+
+from tabulate import DataRow, TableFormat, tabulate
+
+from pytest_gpumem.gate.results import Result, Run
+from pytest_gpumem.report import overview
+from pytest_gpumem.report.trace_text import printable
+
+_NARROWEST = 80
+
+
+class Line(NamedTuple):
+    text: str
+    colour: str | None = None
+    bold: bool = False
+
+
+def summary_lines(run: Run, top: int, width: int = _NARROWEST, next_step: str | None = None) -> list[Line]:
+    width = max(width, _NARROWEST)
+    results, hidden = overview.shown_results(run, top)
+    lines = _table(results, width) if results else []
+    if hidden and results:
+        lines.append(Line(f"... and {hidden:,} more (--gpumem-top=0 shows all)"))
+    for note in overview.notes(run):
+        lines += [Line(text, "yellow") for text in _wrap(note, width)]
+    colours = {_colour(result) for result in run.tests} or {"yellow"}
+    colour = next(each for each in ("red", "yellow", "green") if each in colours)
+    return lines + [
+        Line(text, colour, bold=True) for text in _wrap(overview.conclusion(run, next_step), width)
+    ]
+
+
+def _wrap(text: str, width: int) -> list[str]:
+    return textwrap.wrap(printable(text), width, subsequent_indent="  ", break_on_hyphens=False)
+
+
+def _table(results: list[Result], width: int) -> list[Line]:
+    row = DataRow("", "  " if width >= 100 else " ", "")
+    figures = tabulate(
+        [overview.HEADERS[1:], *map(overview.cells, results)],
+        tablefmt=TableFormat(None, None, None, None, row, row, 0, None),
+        colalign=["right"] * 5 + ["left"],
+        disable_numparse=True,
+    ).split("\n")
+    room = width - max(map(len, figures)) - 1
+    fits = all(_width(printable(result.nodeid)) <= room for result in results)
+    names = [overview.HEADERS[0], *(_name(result, room, whole=fits) for result in results)]
+    room = min(room, max(map(_width, names)) + 1)
+    texts = [f"{name}{' ' * (room - _width(name))} {rest}" for name, rest in zip(names, figures, strict=True)]
+    return [
+        Line(texts[0], bold=True),
+        *(Line(*each) for each in zip(texts[1:], map(_colour, results), strict=True)),
+    ]
+
+
+def _name(result: Result, room: int, *, whole: bool) -> str:
+    """The longest form that fits. The middle goes last, since parameters at the end tell tests apart."""
+    in_file = f"{(result.path or '').rpartition('/')[2]}::{result.name}".removeprefix("::")
+    function, bracket, parameters = result.name.partition("[")
+    forms = (
+        [result.nodeid]
+        if whole
+        else [in_file, result.name, function.rpartition("::")[2] + bracket + parameters]
+    )
+    for name in map(printable, forms):
+        if _width(name) <= room:
+            return name
+    keep = room - 2
+    while _width(short := f"{name[: keep - keep // 3]}..{name[len(name) - keep // 3 :]}") > room:
+        keep -= 1
+    return short
+
+
+def _width(text: str) -> int:
+    return sum(1 + (unicodedata.east_asian_width(each) in ("W", "F")) for each in text)
+
+
+def _colour(result: Result) -> str:
+    if result.outcome == "failed":
+        return "red"
+    return "green" if result.status in ("ok", "improved") else "yellow"

@@ -1,0 +1,80 @@
+"""The CPU back end's own ways."""
+
+
+def test_an_operator_on_a_line_of_its_own_is_blamed_on_that_line(cpu):
+    cpu.write("""
+        def test_it():
+            a = torch.ones(1000)
+            b = a[:, None] - a[None]
+            c = a.exp()
+    """)
+    assert "test_it.py:7: 3.81 MiB" in cpu.gate("--gpumem-max-peak=1").output
+
+
+def test_sites_survive_a_tracer_that_is_already_there_and_it_keeps_running(cpu):
+    cpu.write("""
+        import sys
+        calls = []
+        @pytest.fixture
+        def traced():
+            before = sys.gettrace()
+            sys.settrace(lambda frame, event, argument: calls.append(frame.f_code.co_name))
+            yield
+            sys.settrace(before)
+        def test_it(traced):
+            block(10)
+            assert "block" in calls
+    """)
+    assert cpu.run().expect(passed=1).each("peak_sites") == {"test_it": {"test_it.py::block": 10}}
+
+
+def test_past_the_limit_sites_give_way_but_ignored_ones_do_not(cpu, monkeypatch):
+    monkeypatch.setattr("pytest_gpumem.capture.cpu.LINE_LIMIT", 50)
+    cpu.write("""
+        def body():
+            for _ in range(100):
+                pass
+            both = block(10), torch.empty(1)
+        def test_plain(): body()
+        @pytest.mark.gpumem(ignore=["*::block"])
+        def test_ignoring(): body()
+    """)
+    outcome = cpu.run()
+    assert outcome.each("peak") == {"test_plain": 14, "test_ignoring": 4}
+    assert "only the first 50 lines" in outcome.tests["test_plain"]["notes"][0]
+
+
+def test_a_region_can_be_read_inside_a_profiler_label(cpu):
+    cpu.write("""
+        def test_it(gpumem):
+            with torch.profiler.record_function("step"):
+                with gpumem.region("part") as part:
+                    block(10)
+                assert part.peak == 10
+            block(20)
+    """)
+    assert cpu.run().expect(passed=1).each("peak") == {"test_it": 20}
+
+
+def test_work_on_an_older_thread_makes_figures_partial(cpu):
+    cpu.write("""
+        from concurrent.futures import ThreadPoolExecutor
+        @pytest.fixture
+        def pool():
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(int).result()
+                yield pool
+        kept = []
+        def test_unseen(pool): pool.submit(block, MIB).result()
+        def test_leaks_all_the_same(pool): kept.append(block(pool.submit(int, 10).result()))
+        @pytest.mark.gpumem(max_leak=0)
+        def test_freed_there(pool): pool.submit([block(10)].clear).result()
+    """)
+    outcome = cpu.run().expect(passed=3, errors=1)
+    assert all(notes[0].startswith("partial") for notes in outcome.each("notes").values())
+    assert outcome.each("unreleased") == {
+        "test_unseen": 0,
+        "test_leaks_all_the_same": 10,
+        "test_freed_there": None,
+    }
+    assert "has a budget, and could not be measured" in outcome.output
