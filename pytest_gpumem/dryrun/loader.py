@@ -109,7 +109,7 @@ def _prepare(machine: Machine) -> tuple[list[Path], dict[str, str]]:
     others = [path for path in preloaded if Path(path).name not in names]
     compiled = folder.parent / "compiled" / machine.gpu
     return libraries, {
-        "LD_PRELOAD": ":".join([*others, *map(str, libraries)]),
+        "LD_PRELOAD": ":".join([*map(str, libraries), *others]),
         MACHINE_VARIABLE: _describe(machine),
         build.CACHE_VARIABLE: str(folder.parent),
         # No real GPU has these ids, so a real driver that is loaded by its path finds none.
@@ -149,10 +149,12 @@ def _check_support(machine: Machine, cuda: tuple[int, int]) -> None:
 
 
 def _loaded_driver(libraries: list[Path]) -> str | None:
+    if hasattr(_process(), "cudaMalloc"):
+        return "CUDA was loaded"
     for library in libraries:
         try:
             ctypes.CDLL(library.name, os.RTLD_NOLOAD)
         except OSError:
             continue
-        return f"NVIDIA's {library.name} was loaded"
+        return f"{library.name} was loaded"
     return None

@@ -33,7 +33,7 @@ RULES = {
     # Left to the real library, which does these on the host.
     "": r"""
         (cublas|cublasLt|cudnn|cufft|cupti|curand|cusolver|cusparse|nccl)Get(Cudart|MaxDevice)?(Version|Property)
-        (cuda|cublas|cublasLt|cudnn|cupti|cusparse|cusparseLt)Get(Last)?(Error|Status|Result)(String|Name)
+        (cublas|cublasLt|cudnn|cupti|cusparse|cusparseLt)Get(Last)?(Error|Status|Result)(String|Name)
         cudaCreateChannelDesc cuptiGetCallbackName
         cublasLt(MatmulDesc|MatmulPreference|MatrixLayout|Logger).*
         cudnn(Create|Destroy|Get|Set)(?!Dropout)\w*Descriptor(Ex|_v\d)? cudnn(Create|Destroy)DropoutDescriptor

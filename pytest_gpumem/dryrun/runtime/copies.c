@@ -7,7 +7,12 @@
 #define MOST_BYTES (16UL << 20)
 #define BOOKKEEPING 4096 /* charged for each value, which keeps the list short */
 
-static struct value { struct value *next; uintptr_t start; size_t size; char bytes[]; } *_Atomic known;
+static struct value {
+  struct value *next;
+  uintptr_t start;
+  size_t size;
+  char bytes[];
+} *_Atomic known;
 static size_t known_bytes;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -38,8 +43,10 @@ static const char *recall(uintptr_t start, size_t size) {
 static void overwrite(uintptr_t start, const char *bytes, size_t size) {
   struct value *value = bytes && size <= LARGEST_VALUE ? malloc(sizeof *value + size) : NULL;
   if (value) memcpy(value->bytes, bytes, size); /* first, since `bytes` may be about to be forgotten */
-  if (known_bytes > MOST_BYTES) forget(0, UINTPTR_MAX);
-  else forget(start, size);
+  if (known_bytes > MOST_BYTES)
+    forget(0, UINTPTR_MAX);
+  else
+    forget(start, size);
   if (!value) return;
   value->next = known;
   value->start = start;
@@ -64,11 +71,14 @@ static int copy(const char *call, void *to, const void *from, size_t size) {
   if (from_device && !to_device) report_read(call);
   pthread_mutex_lock(&lock);
   const char *bytes = from_device ? recall((uintptr_t)from, size) : from;
-  if (to_device) overwrite((uintptr_t)to, bytes, size);
-  else if (bytes) memmove(to, bytes, size);
-  else memset(to, 0, size);
+  if (to_device)
+    overwrite((uintptr_t)to, bytes, size);
+  else if (bytes)
+    memmove(to, bytes, size);
+  else
+    memset(to, 0, size);
   pthread_mutex_unlock(&lock);
-  return 0;
+  return to_device || bytes ? 0 : count_blind_read(size);
 }
 
 int cudaMemcpy(void *to, const void *from, size_t size) { return copy(__func__, to, from, size); }
@@ -79,7 +89,8 @@ int cudaMemcpyPeer(void *to, int to_device, const void *from, int from_device, s
 }
 ALSO_NAMED(cudaMemcpyPeer, cudaMemcpyPeerAsync)
 
-int cudaMemcpy2D(char *to, size_t to_pitch, const char *from, size_t from_pitch, size_t width, size_t height) {
+int cudaMemcpy2D(char *to, size_t to_pitch, const char *from, size_t from_pitch, size_t width,
+                 size_t height) {
   if (device_of(to) >= 0) return computed();
   int status = 0;
   for (size_t row = 0; row < height && !status; row++)

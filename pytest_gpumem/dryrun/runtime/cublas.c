@@ -3,9 +3,14 @@
 
 enum { ALLOCATION_FAILED = 3, NOT_SUPPORTED = 15 };
 
-struct handle { int math_mode, pointer_mode; void *stream; };
+struct handle {
+  int math_mode, pointer_mode;
+  void *stream;
+};
 
-int cublasCreate_v2(struct handle **handle) { return (*handle = calloc(1, sizeof **handle)) ? 0 : ALLOCATION_FAILED; }
+int cublasCreate_v2(struct handle **handle) {
+  return (*handle = calloc(1, sizeof **handle)) ? 0 : ALLOCATION_FAILED;
+}
 ALSO_NAMED(cublasCreate_v2, cublasLtCreate)
 
 int cublasDestroy_v2(struct handle *handle) {
@@ -14,9 +19,15 @@ int cublasDestroy_v2(struct handle *handle) {
 }
 ALSO_NAMED(cublasDestroy_v2, cublasLtDestroy)
 
-#define SETTING(type, field, set, get)                                       \
-  int set(struct handle *handle, type value) { handle->field = value; return 0; } \
-  int get(struct handle *handle, type *value) { *value = handle->field; return 0; }
+#define SETTING(type, field, set, get)          \
+  int set(struct handle *handle, type value) {  \
+    handle->field = value;                      \
+    return 0;                                   \
+  }                                             \
+  int get(struct handle *handle, type *value) { \
+    *value = handle->field;                     \
+    return 0;                                   \
+  }
 SETTING(int, math_mode, cublasSetMathMode, cublasGetMathMode)
 SETTING(int, pointer_mode, cublasSetPointerMode_v2, cublasGetPointerMode_v2)
 SETTING(void *, stream, cublasSetStream_v2, cublasGetStream_v2)
@@ -30,9 +41,9 @@ static int scalar_result(const char *call, void *result, size_t size) {
   return computed();
 }
 
-#define DOT(name, size)                                                                  \
+#define DOT(name, size)                                                                   \
   int name(void *handle, int n, void *x, int x_step, void *y, int y_step, void *result) { \
-    return scalar_result(#name, result, size);                                           \
+    return scalar_result(#name, result, size);                                            \
   }
 DOT(cublasSdot_v2, 4)
 DOT(cublasDdot_v2, 8)
@@ -41,7 +52,8 @@ DOT(cublasCdotc_v2, 8)
 DOT(cublasZdotu_v2, 16)
 DOT(cublasZdotc_v2, 16)
 
-int cublasDotEx(void *handle, int n, void *x, int x_type, int x_step, void *y, int y_type, int y_step, void *result) {
+int cublasDotEx(void *handle, int n, void *x, int x_type, int x_step, void *y, int y_type, int y_step,
+                void *result) {
   return device_of(result) < 0 ? unmodelled("cublasDotEx into host memory", NOT_SUPPORTED) : computed();
 }
 

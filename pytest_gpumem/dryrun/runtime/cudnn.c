@@ -6,9 +6,14 @@
 enum { NOT_SUPPORTED = 3000, ALLOCATION_FAILED = 4003 };
 
 /* The real library looks into the handle while it lays out an RNN's weights, so it is blank and roomy. */
-struct handle { char blank[1 << 16]; void *stream; };
+struct handle {
+  char blank[1 << 16];
+  void *stream;
+};
 
-int cudnnCreate(struct handle **handle) { return (*handle = calloc(1, sizeof **handle)) ? 0 : ALLOCATION_FAILED; }
+int cudnnCreate(struct handle **handle) {
+  return (*handle = calloc(1, sizeof **handle)) ? 0 : ALLOCATION_FAILED;
+}
 
 int cudnnDestroy(struct handle *handle) {
   free(handle);
@@ -32,7 +37,7 @@ int cudnnGetStream(struct handle *handle, void **stream) {
 #define SKIP_8 SKIP_6, long g, long h
 #define SKIP_10 SKIP_8, long i, long j
 
-#define NO_WORKSPACE(name, skipped)  \
+#define NO_WORKSPACE(name, skipped) \
   int name(skipped, size_t *size) { \
     report_cudnn(#name);            \
     *size = 0;                      \
@@ -48,12 +53,12 @@ NO_WORKSPACE(cudnnGetCTCLossWorkspaceSize, SKIP_8)
 NO_WORKSPACE(cudnnGetCTCLossWorkspaceSize_v8, SKIP_5)
 NO_WORKSPACE(cudnnDropoutGetStatesSize, SKIP_1)
 
-#define ONE_ALGORITHM(name, skipped)                                  \
-  int name(skipped, int wanted, int *count, void *results) {         \
-    enum { RESULT_SIZE = 48 }; /* cudnnConvolutionFwdAlgoPerf_t */   \
-    memset(results, 0, (size_t)wanted * RESULT_SIZE);                \
-    *count = wanted > 0;                                             \
-    return 0;                                                        \
+#define ONE_ALGORITHM(name, skipped)                               \
+  int name(skipped, int wanted, int *count, void *results) {       \
+    enum { RESULT_SIZE = 48 }; /* cudnnConvolutionFwdAlgoPerf_t */ \
+    memset(results, 0, (size_t)wanted * RESULT_SIZE);              \
+    *count = wanted > 0;                                           \
+    return 0;                                                      \
   }
 ONE_ALGORITHM(cudnnGetConvolutionForwardAlgorithm_v7, SKIP_5)
 ONE_ALGORITHM(cudnnGetConvolutionBackwardDataAlgorithm_v7, SKIP_5)
@@ -68,19 +73,20 @@ static void *in_real_cudnn(const char *name) {
 }
 
 /* torch picks a persistent algorithm for some small RNNs. Only the standard one can be sized with no GPU. */
-int cudnnSetRNNDescriptor_v8(void *rnn, int algorithm, int cell, int bias, int direction, int input_mode, int type,
-                             int precision, int math, int inputs, int hidden, int projected, int layers,
-                             void *dropout, unsigned flags) {
+int cudnnSetRNNDescriptor_v8(void *rnn, int algorithm, int cell, int bias, int direction, int input_mode,
+                             int type, int precision, int math, int inputs, int hidden, int projected,
+                             int layers, void *dropout, unsigned flags) {
   enum { STANDARD = 0 };
   __typeof__(cudnnSetRNNDescriptor_v8) *real = in_real_cudnn(__func__);
   if (!real) return unmodelled(__func__, NOT_SUPPORTED);
-  return real(rnn, STANDARD, cell, bias, direction, input_mode, type, precision, math, inputs, hidden, projected,
-              layers, dropout, flags);
+  return real(rnn, STANDARD, cell, bias, direction, input_mode, type, precision, math, inputs, hidden,
+              projected, layers, dropout, flags);
 }
 
 /* The reserve space holds an RNN's activations for the backward pass, and is most of its memory. The real
  * library works it out from the shapes, and only then fails for want of a GPU. */
-int cudnnGetRNNTempSpaceSizes(void *handle, void *rnn, int mode, void *input, size_t *workspace, size_t *reserve) {
+int cudnnGetRNNTempSpaceSizes(void *handle, void *rnn, int mode, void *input, size_t *workspace,
+                              size_t *reserve) {
   __typeof__(cudnnGetRNNTempSpaceSizes) *real = in_real_cudnn(__func__);
   size_t ignored, reserved = SIZE_MAX;
   expecting_refusal = true;

@@ -9,9 +9,9 @@ __attribute__((constructor)) static void read_machine(void) {
   const char *text = getenv("GPUMEM_DRY_RUN_MACHINE");
   struct machine m;
   if (!text) return;
-  int fields = sscanf(text, "%31s %d %d %d %d %d %d %zu %63[^\n]", m.name, &m.count, &m.capability,
-                      &m.multiprocessors, &m.threads_per_multiprocessor, &m.shared_memory, &m.l2_cache,
-                      &m.capacity, m.product);
+  int fields =
+      sscanf(text, "%31s %d %d %d %d %d %d %zu %63[^\n]", m.name, &m.count, &m.capability, &m.multiprocessors,
+             &m.threads_per_multiprocessor, &m.shared_memory, &m.l2_cache, &m.capacity, m.product);
   if (fields == 9 && m.count <= MAX_DEVICES) machine = m;
 }
 
@@ -136,13 +136,20 @@ int cudaGetDeviceProperties_v2(struct cudaDeviceProp *p, int device) {
 }
 
 /* Attributes that only the driver's header names. The two share one numbering. */
-enum { VIRTUAL_MEMORY = 102, FILE_HANDLES = 103, RDMA_WITH_VIRTUAL_MEMORY = 110, FABRIC = 128, MULTICAST = 132 };
+enum {
+  VIRTUAL_MEMORY = 102,
+  FILE_HANDLES = 103,
+  RDMA_WITH_VIRTUAL_MEMORY = 110,
+  FABRIC = 128,
+  MULTICAST = 132
+};
 
 int cudaDeviceGetAttribute(int *value, int attribute, int device) {
   struct cudaDeviceProp p;
   *value = 0;
   if (get_properties(&p, device)) return cudaErrorInvalidDevice;
-#define ANSWER(name, answer) case name: *value = answer; return 0;
+#define ANSWER(name, answer) \
+  case name: *value = answer; return 0;
   switch (attribute) {
     ANSWER(cudaDevAttrComputeCapabilityMajor, p.major)
     ANSWER(cudaDevAttrComputeCapabilityMinor, p.minor)
@@ -179,7 +186,7 @@ int cudaDeviceGetAttribute(int *value, int attribute, int device) {
     case cudaDevAttrStreamPrioritiesSupported:
     case cudaDevAttrMemoryPoolsSupported:
     case FILE_HANDLES:
-    ANSWER(VIRTUAL_MEMORY, 1)
+    case VIRTUAL_MEMORY: *value = 1; return 0;
     case cudaDevAttrComputeMode:
     case cudaDevAttrIntegrated:
     case cudaDevAttrManagedMemory:
@@ -190,7 +197,7 @@ int cudaDeviceGetAttribute(int *value, int attribute, int device) {
     case cudaDevAttrGPUDirectRDMASupported:
     case RDMA_WITH_VIRTUAL_MEMORY:
     case FABRIC:
-    ANSWER(MULTICAST, 0)
+    case MULTICAST: return 0; /* not supported */
   }
   char call[48];
   snprintf(call, sizeof call, "cudaDeviceGetAttribute(%d)", attribute);

@@ -28,13 +28,15 @@ int cuFuncGetAttribute(int *value, int attribute) {
 }
 
 /* As if registers were never the limit: how many a kernel uses is not known. */
-int cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, void *kernel, int threads, size_t shared_memory) {
+int cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, void *kernel, int threads,
+                                                  size_t shared_memory) {
   *blocks = machine.threads_per_multiprocessor / (threads < 64 ? 64 : threads);
   if (shared_memory && machine.shared_memory / shared_memory < (size_t)*blocks)
     *blocks = machine.shared_memory / shared_memory;
   return 0;
 }
-ALSO_NAMED(cudaOccupancyMaxActiveBlocksPerMultiprocessor, cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags)
+ALSO_NAMED(cudaOccupancyMaxActiveBlocksPerMultiprocessor,
+           cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags)
 ALSO_NAMED(cudaOccupancyMaxActiveBlocksPerMultiprocessor, cuOccupancyMaxActiveBlocksPerMultiprocessor)
 
 /* nvcc's code for kernel<<<...>>> passes the result straight to a launch, which ignores it. */
@@ -60,7 +62,9 @@ int cuptiActivityPopExternalCorrelationId(int kind, uint64_t *id) {
   return 0;
 }
 
-int cuLogsRegisterCallback(void *callback, void *data, void **handle) { return handle ? create_token(handle) : 0; }
+int cuLogsRegisterCallback(void *callback, void *data, void **handle) {
+  return handle ? create_token(handle) : 0;
+}
 
 /* Every function in cuda.h is in this library, if only to say that it is not modelled. */
 int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, int *result) {
@@ -84,7 +88,9 @@ int cudaGetDriverEntryPoint(const char *name, void **function, uint64_t flags, i
  * NVIDIA's compilers ask too, and do without. */
 int cuGetExportTable(void **table) {
   *table = NULL;
-  void *caller = __builtin_return_address(0);
-  if (is_in_library(caller, "libnvrtc") || is_in_library(caller, "libnvJitLink")) return cudaErrorNotSupported;
-  return unmodelled(__func__, cudaErrorNotSupported);
+  const char *caller = library_of(__builtin_return_address(0));
+  if (strstr(caller, "libnvrtc") || strstr(caller, "libnvJitLink")) return cudaErrorNotSupported;
+  char call[128];
+  snprintf(call, sizeof call, "%s from %s", __func__, caller);
+  return unmodelled(call, cudaErrorNotSupported);
 }

@@ -1,13 +1,17 @@
 /* Device memory: addresses with nothing behind them, and a count against the card's capacity.
  *
  * Device n owns the addresses from (n + 1) << 48, above any that Linux gives a process. A request takes the
- * highest gap that fits. torch's allocator breaks ties by address, so a fixed order makes its figures repeat. */
+ * highest gap that fits. torch's allocator breaks ties by address, so a fixed order makes its figures repeat.
+ */
 #include "runtime.h"
 
 #define DEVICE_SHIFT 48
 #define GRANULE (2UL << 20)
 
-struct range { uintptr_t start; size_t size, charged; };
+struct range {
+  uintptr_t start;
+  size_t size, charged;
+};
 
 static struct device {
   struct range *ranges; /* highest first */
@@ -34,6 +38,7 @@ static bool make_room(struct device *device) {
 }
 
 static int take_range(void **address, size_t size, size_t charged) {
+  pause_at_python_exit();
   *address = NULL;
   if (size == 0) return 0;
   if (size >> DEVICE_SHIFT) return cudaErrorMemoryAllocation;
@@ -128,8 +133,14 @@ int cuPointerGetAttribute(void *answer, int attribute, void *address) {
 
 /* expandable_segments: addresses are reserved free of charge, and pages are charged as they are created. */
 
-struct pages { int device; size_t size; };
-struct page_properties { int type, handle_types; struct cudaMemLocation location; };
+struct pages {
+  int device;
+  size_t size;
+};
+struct page_properties {
+  int type, handle_types;
+  struct cudaMemLocation location;
+};
 
 int cuMemAddressReserve(void **address, size_t size) { return take_range(address, size, 0); }
 ALSO_NAMED(cudaFree, cuMemAddressFree)

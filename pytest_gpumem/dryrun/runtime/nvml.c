@@ -39,7 +39,11 @@ int nvmlDeviceGetCudaComputeCapability(uintptr_t device, int *major, int *minor)
   return 0;
 }
 
-int nvmlDeviceGetMemoryInfo(uintptr_t device, struct { uint64_t total, free, used; } *memory) {
+struct memory {
+  uint64_t total, free, used;
+};
+
+int nvmlDeviceGetMemoryInfo(uintptr_t device, struct memory *memory) {
   if (device - 1 >= (unsigned)machine.count) return NVML_INVALID_ARGUMENT;
   memory->total = machine.capacity;
   memory->used = bytes_in_use_on_card(device - 1);
@@ -55,7 +59,13 @@ int nvmlDeviceGetComputeRunningProcesses(uintptr_t device, unsigned *count) {
 ALSO_NAMED(nvmlDeviceGetComputeRunningProcesses, nvmlDeviceGetComputeRunningProcesses_v2)
 ALSO_NAMED(nvmlDeviceGetComputeRunningProcesses, nvmlDeviceGetComputeRunningProcesses_v3)
 
-struct fabric { unsigned version; char cluster[16]; int status; unsigned clique; char state; };
+struct fabric {
+  unsigned version;
+  char cluster[16];
+  int status;
+  unsigned clique;
+  char state;
+};
 
 int nvmlDeviceGetGpuFabricInfoV(uintptr_t device, struct fabric *fabric) {
   *fabric = (struct fabric){.version = fabric->version}; /* state 0: part of no fabric */

@@ -2,7 +2,11 @@
 #include "runtime.h"
 #include <sys/mman.h>
 
-static struct pinned { struct pinned *next; char *start; size_t size; } *all_pinned;
+static struct pinned {
+  struct pinned *next;
+  char *start;
+  size_t size;
+} *all_pinned;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 bool is_pinned(const void *address) {
@@ -40,15 +44,18 @@ int cudaHostRegister(void *start, size_t size) {
 
 int cudaHostUnregister(void *start) { return unpin(start) ? 0 : cudaErrorHostMemoryNotRegistered; }
 
-/* Fresh pages are zero, which is what a kernel that writes to them should leave, and cost nothing until used. */
+/* Fresh pages are zero, which is what a kernel that writes to them should leave, and cost nothing until used.
+ */
 int cudaHostAlloc(void **address, size_t size) {
   *address = NULL;
   if (size == 0) return 0;
   void *start = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (start == MAP_FAILED) return cudaErrorMemoryAllocation;
   int status = cudaHostRegister(start, size);
-  if (status) munmap(start, size);
-  else *address = start;
+  if (status)
+    munmap(start, size);
+  else
+    *address = start;
   return status;
 }
 ALSO_NAMED(cudaHostAlloc, cudaMallocHost)

@@ -2,8 +2,8 @@
  * own kernel dispatch and caching allocator run on top unchanged.
  *
  * These files hold the calls that have something to answer. stubs.py writes all the others. A function here
- * leaves out the trailing parameters that it ignores, which every Linux calling convention allows, and returns
- * a status as an int: 0 is success in each of NVIDIA's libraries. */
+ * leaves out the trailing parameters that it ignores, which every Linux calling convention allows, and
+ * returns a status as an int: 0 is success in each of NVIDIA's libraries. */
 #pragma once
 #define _GNU_SOURCE
 #include <driver_types.h>
@@ -41,13 +41,17 @@ INTERNAL bool is_pinned(const void *address);
 /* copies.c */
 INTERNAL int computed(void); /* a kernel ran, so no value on any device is known now; returns success */
 
+/* python_exit.c */
+INTERNAL void pause_at_python_exit(void);
+
 /* watch.c */
 INTERNAL void report_read(const char *call);
+INTERNAL int count_blind_read(size_t size); /* a read that gave zeros; returns a status */
 INTERNAL void report_cudnn(const char *call);
 INTERNAL int unmodelled(const char *call, int status); /* returns the status */
 INTERNAL int unmodelled_raises(const char *call, int status, void *caller);
 INTERNAL extern __thread bool expecting_refusal; /* while set, unmodelled() only returns its status */
-INTERNAL bool is_in_library(void *code, const char *name);
+INTERNAL const char *library_of(void *code);     /* its file name */
 
-/* A handle that nothing looks into. */
-INTERNAL int create_token(void **handle);
+/* streams.c */
+INTERNAL int create_token(void **handle); /* a handle that nothing looks into */

@@ -2,10 +2,18 @@
 #include "runtime.h"
 
 /* Never freed: any stream or event may still point to one. It also stands for the graph that it becomes. */
-struct capture { unsigned long long id; bool open; };
+struct capture {
+  unsigned long long id;
+  bool open;
+};
 
-struct stream { int priority; struct capture *capture; };
-struct event { struct capture *capture; };
+struct stream {
+  int priority;
+  struct capture *capture;
+};
+struct event {
+  struct capture *capture;
+};
 
 int create_token(void **handle) {
   static uintptr_t tokens;
@@ -14,7 +22,9 @@ int create_token(void **handle) {
 }
 
 /* The default streams are the small numbers, and can't be captured. */
-static bool is_created(const struct stream *stream) { return (uintptr_t)stream > (uintptr_t)cudaStreamPerThread; }
+static bool is_created(const struct stream *stream) {
+  return (uintptr_t)stream > (uintptr_t)cudaStreamPerThread;
+}
 
 static struct capture *capture_of(const struct stream *stream) {
   return is_created(stream) && stream->capture && stream->capture->open ? stream->capture : NULL;
@@ -111,8 +121,9 @@ int cudaStreamIsCapturing(struct stream *stream, int *status) {
   return 0;
 }
 
-int cudaStreamGetCaptureInfo_v3(struct stream *stream, int *status, unsigned long long *id, struct capture **graph,
-                                void **dependencies, void **edges, size_t *dependency_count) {
+int cudaStreamGetCaptureInfo_v3(struct stream *stream, int *status, unsigned long long *id,
+                                struct capture **graph, void **dependencies, void **edges,
+                                size_t *dependency_count) {
   struct capture *capture = capture_of(stream);
   if (id) *id = capture ? capture->id : 0;
   if (graph) *graph = capture;
@@ -122,8 +133,8 @@ int cudaStreamGetCaptureInfo_v3(struct stream *stream, int *status, unsigned lon
   return cudaStreamIsCapturing(stream, status);
 }
 
-int cudaStreamGetCaptureInfo_v2(struct stream *stream, int *status, unsigned long long *id, struct capture **graph,
-                                void **dependencies, size_t *dependency_count) {
+int cudaStreamGetCaptureInfo_v2(struct stream *stream, int *status, unsigned long long *id,
+                                struct capture **graph, void **dependencies, size_t *dependency_count) {
   return cudaStreamGetCaptureInfo_v3(stream, status, id, graph, dependencies, NULL, dependency_count);
 }
 

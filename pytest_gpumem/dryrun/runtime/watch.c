@@ -1,24 +1,27 @@
 /* Tell the watcher what makes a figure doubtful, and give errors that name what is not modelled. */
 #include "runtime.h"
 #include <dlfcn.h>
+#include <stdatomic.h>
 
 typedef void watcher_t(const char *kind, const char *call);
 
 static watcher_t *_Atomic watcher;
 static _Atomic bool seen_read, seen_cudnn;
+static _Atomic long blind_reads, blind_decisions;
 static __thread char refusal[256];
 __thread bool expecting_refusal;
 
 void gpumem_watch(watcher_t *callback) {
   watcher = NULL;
   seen_read = seen_cudnn = false;
+  blind_reads = blind_decisions = 0;
   watcher = callback;
 }
 
 /* The watcher takes Python's lock, and may free tensors: never report while holding a lock of ours. */
 static void report_first(_Atomic bool *seen, const char *kind, const char *call) {
   watcher_t *callback = watcher;
-  if (callback && !__atomic_exchange_n((bool *)seen, true, __ATOMIC_SEQ_CST)) callback(kind, call);
+  if (callback && !atomic_exchange(seen, true)) callback(kind, call);
 }
 void report_read(const char *call) { report_first(&seen_read, "read", call); }
 void report_cudnn(const char *call) { report_first(&seen_cudnn, "cudnn", call); }
@@ -32,9 +35,22 @@ int unmodelled(const char *call, int status) {
   return status;
 }
 
-bool is_in_library(void *code, const char *name) {
+/* A loop that waits for a value to turn true, as generate() in transformers does, would never end. A read of
+ * one byte is nearly always such a decision, so those get the shorter leash. */
+int count_blind_read(size_t size) {
+  enum { MOST_DECISIONS = 2000, MOST_READS = 100000 };
+  const char *setting = getenv("GPUMEM_DRY_RUN_MAX_READS");
+  long chosen = setting ? atol(setting) : 0;
+  bool too_many = ++blind_reads > (chosen > 0 ? chosen : MOST_READS);
+  if (size == 1 && ++blind_decisions > MOST_DECISIONS && chosen <= 0) too_many = true;
+  if (!too_many) return 0;
+  blind_reads = blind_decisions = 0;
+  return unmodelled("A loop that waits for a computed value", cudaErrorNotSupported);
+}
+
+const char *library_of(void *code) {
   Dl_info origin;
-  return dladdr(code, &origin) && strstr(origin.dli_fname, name);
+  return dladdr(code, &origin) ? basename(origin.dli_fname) : "an unknown library";
 }
 
 /* torch words the errors of the maths libraries itself, and for cuFFT leaves out the call, while the MAGMA
@@ -42,7 +58,7 @@ bool is_in_library(void *code, const char *name) {
 int unmodelled_raises(const char *call, int status, void *caller) {
   typedef void fail_t(const char *function, const char *file, uint32_t line, const char *message);
   unmodelled(call, status);
-  if (expecting_refusal || !is_in_library(caller, "libtorch_cuda")) return status;
+  if (expecting_refusal || !strstr(library_of(caller), "libtorch_cuda")) return status;
   void *c10 = dlopen("libc10.so", RTLD_LAZY | RTLD_NOLOAD);
   fail_t *torch_check_fail = c10 ? dlsym(c10, "_ZN3c106detail14torchCheckFailEPKcS2_jS2_") : NULL;
   if (torch_check_fail) torch_check_fail(call, __FILE__, __LINE__, refusal);
@@ -51,19 +67,33 @@ int unmodelled_raises(const char *call, int status, void *caller) {
 
 static const char *last_refusal(void) { return *refusal ? refusal : "a call is not modelled in a dry run"; }
 
+#define ERROR(status, text) {status, #status, text}
+static const struct error {
+  int status;
+  const char *name, *text;
+} errors[] = {
+    ERROR(cudaSuccess, "no error"),
+    ERROR(cudaErrorInvalidValue, "invalid argument"),
+    ERROR(cudaErrorMemoryAllocation, "out of memory"),
+    ERROR(cudaErrorNoDevice, "no CUDA-capable device is detected"),
+    ERROR(cudaErrorInvalidDevice, "invalid device ordinal"),
+    ERROR(cudaErrorIllegalState, "the operation cannot be performed in the present state"),
+    ERROR(cudaErrorHostMemoryAlreadyRegistered, "part or all of the memory range is already mapped"),
+    ERROR(cudaErrorHostMemoryNotRegistered, "pointer does not correspond to a registered memory region"),
+    ERROR(cudaErrorNotSupported, NULL),
+    ERROR(cudaErrorUnknown, "unknown error"),
+};
+
+static const struct error *error_for(int status) {
+  const struct error *error = errors;
+  while (error->status != status && error->status != cudaErrorUnknown) error++;
+  return error;
+}
+
+const char *cudaGetErrorName(int status) { return error_for(status)->name; }
+
 const char *cudaGetErrorString(int status) {
-  switch (status) {
-    case cudaSuccess: return "no error";
-    case cudaErrorInvalidValue: return "invalid argument";
-    case cudaErrorMemoryAllocation: return "out of memory";
-    case cudaErrorNoDevice: return "no CUDA-capable device is detected";
-    case cudaErrorInvalidDevice: return "invalid device ordinal";
-    case cudaErrorIllegalState: return "the operation cannot be performed in the present state";
-    case cudaErrorHostMemoryAlreadyRegistered: return "part or all of the requested memory range is already mapped";
-    case cudaErrorHostMemoryNotRegistered: return "pointer does not correspond to a registered memory region";
-    case cudaErrorNotSupported: return last_refusal();
-    default: return "unknown error";
-  }
+  return status == cudaErrorNotSupported ? last_refusal() : error_for(status)->text;
 }
 
 /* The driver numbers its errors as the runtime does. */
