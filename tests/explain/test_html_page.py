@@ -72,6 +72,7 @@ def regressed(**fields):
             ),
         ],
         "holders": [results.Holder("net.py::activate", 2048, 1, "float32[512]", "net.CACHE[0]")],
+        "hints": ["Seed the test."],
         "regions": {"forward": results.Peak(4608)},
         "detail": detail_of(linear_then_relu(), [("forward", {DEVICE: (1, 5)})]),
     }
@@ -92,6 +93,7 @@ def test_a_failure_comes_first_and_explains_itself(show):
     ]
     assert page.rows("#holders") == [["net.py::activate", "float32[512]", "2.00 KiB", "1", "net.CACHE[0]"]]
     assert page.rows("#regions") == [["forward", "4.50 KiB", "", ""]]
+    assert page.each(".notes li") == ["Seed the test."]
     assert page.each("#dry-run") == []
 
 

@@ -231,6 +231,7 @@ function drawDetail(container, subject, pictures, view) {
     ]),
     messages('notes', [
       ...(subject.judged === false ? [`The test ${subject.outcome} by itself, so it was not judged.`] : []),
+      ...(subject.hints ?? []),
       ...(subject.notes ?? []),
     ]),
     figureTiles(figures),
