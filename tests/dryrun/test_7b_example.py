@@ -1,0 +1,33 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from pytest_gpumem import dryrun
+
+pytestmark = pytest.mark.dryrun
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "dry_run"
+GIB = 1 << 30
+
+
+def run_example(gpu, folder):
+    options = [f"--gpumem-dry-run={gpu}", f"--gpumem-json={folder / 'report.json'}", "-pno:cacheprovider"]
+    environment = dryrun.child_environment(dryrun.parse_machine(gpu))
+    command = [sys.executable, "-m", "pytest", str(EXAMPLE), *options]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    return result, json.loads((folder / "report.json").read_text())
+
+
+def test_it_passes_on_an_h100_with_weights_gradients_and_two_moments(tmp_path):
+    result, report = run_example("h100", tmp_path)
+    assert result.returncode == 0, result.stdout
+    assert 4 * 2 * 7_241_732_096 < report["tests"][0]["peak"] < 58 * GIB
+
+
+def test_it_does_not_fit_an_l4(tmp_path):
+    result, _ = run_example("l4", tmp_path)
+    assert result.returncode == 1
+    assert "CUDA out of memory" in result.stdout

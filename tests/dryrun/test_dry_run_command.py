@@ -1,0 +1,38 @@
+import subprocess
+import sys
+
+import pytest
+
+
+def dry_run(*arguments):
+    command = [sys.executable, "-m", "pytest_gpumem", "dry-run", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@pytest.mark.dryrun
+def test_the_command_keeps_its_arguments_output_and_exit_code():
+    code = (
+        "import sys; from pytest_gpumem import dryrun; print(dryrun.active().name, sys.argv[1:]); sys.exit(7)"
+    )
+    result = dry_run("l40sx4", "--", sys.executable, "-c", code, "--help", "--", "a b")
+    assert (result.returncode, result.stdout) == (7, "l40sx4 ['--help', '--', 'a b']\n")
+    assert "dry run of l40sx4" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["h1000", "--", "true"], "Did you mean h100?"),
+        (["h100"], "No command to run"),
+        (["h100", "--"], "No command to run"),
+        pytest.param(
+            ["h100", "--", "no-such-program"], "Can't run 'no-such-program'", marks=pytest.mark.dryrun
+        ),
+        pytest.param(["h100", "--", "train.py"], "python train.py", marks=pytest.mark.dryrun),
+    ],
+)
+def test_bad_input(arguments, message):
+    result = dry_run(*arguments)
+    assert result.returncode == 2
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr

@@ -1,0 +1,48 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from pytest_gpumem import dryrun
+from pytest_gpumem.dryrun.machines import known_gpus
+from pytest_gpumem.errors import GpumemError
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "count", "capability"),
+    [
+        ("h100", "h100", 1, 90),
+        ("h100x1", "h100", 1, 90),
+        (" H100x2", "h100x2", 2, 90),
+        ("a100-40gbx8", "a100-40gbx8", 8, 80),
+        ("rtx3090", "rtx3090", 1, 86),
+        ("rtx4090x16", "rtx4090x16", 16, 89),
+    ],
+)
+def test_names(text, name, count, capability):
+    machine = dryrun.parse_machine(text)
+    assert (machine.name, machine.count, machine.capability) == (name, count, capability)
+    assert dryrun.parse_machine(machine.name) == machine
+
+
+@pytest.mark.parametrize(
+    ("text", "remedy"),
+    [
+        ("h1000", "Did you mean h100?"),
+        ("rtx-4090x2", "Did you mean rtx4090?"),
+        ("2xh100", "Did you mean h100x2?"),
+        ("", "Use one of: t4, v100,"),
+        ("h100x0", "1 to 16 GPUs, not 0"),
+        ("h100x17", "1 to 16 GPUs, not 17"),
+    ],
+)
+def test_bad_names_get_a_remedy(text, remedy):
+    with pytest.raises(GpumemError, match=re.escape(remedy)):
+        dryrun.parse_machine(text)
+
+
+def test_the_manual_lists_each_gpu_as_the_table_has_it():
+    manual = (Path(__file__).parents[2] / "docs" / "dry-run.md").read_text(encoding="utf-8")
+    for name, gpu in known_gpus().items():
+        capability, capacity = gpu.capability / 10, gpu.capacity / (1 << 30)
+        assert f"| `{name}` | {capability} | {gpu.multiprocessors} | {capacity:.2f} GiB |" in manual
