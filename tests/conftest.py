@@ -118,7 +118,6 @@ class Project:
 def torch_loaded():
     import torch
 
-    gc.freeze()  # or each full collection in an inner run would walk all of torch
     return torch
 
 
@@ -130,6 +129,7 @@ def make_project(pytester, monkeypatch, torch_loaded):
             if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(pytester.path)):
                 del sys.modules[name]
 
+    gc.freeze()  # or each full collection in an inner run would walk all of torch
     monkeypatch.setattr("_pytest.pytester.SysModulesSnapshot.restore", forget_only_the_project)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)  # tests rewrite files within a second
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")

@@ -69,7 +69,8 @@ def take_holders(result: Result, body: Body, roots: Mapping[str, object]) -> Non
     by_site: dict[str, list[tuple[int, int]]] = {}
     for profile in body.scope.profiles().values():
         log = profile.log
-        assert log.stacks is not None and log.addresses is not None
+        assert log.stacks is not None
+        assert log.addresses is not None
         for index in profile.unreleased:
             site = finder.site(log.stacks[index]).name
             by_site.setdefault(site, []).append((log.sizes[index], log.addresses[index]))

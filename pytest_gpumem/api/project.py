@@ -12,7 +12,7 @@ _NEVER_THE_USERS = {"torch", "pytest", "_pytest", "pluggy", "pytest_gpumem"}
 @cache
 def finder_for(root: Path) -> SiteFinder:
     """The package under test is the user's code even when tests import it from site-packages."""
-    names = set()
+    names: set[str] = set()
     for folder in (root, root / "src"):
         try:
             names.update(init.parent.name for init in folder.glob("*/__init__.py"))

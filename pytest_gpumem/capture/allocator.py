@@ -52,7 +52,7 @@ class Allocator:
         if torch.cuda.is_initialized():
             self._look_back()
         else:
-            torch.cuda._lazy_call(self._on_cuda_started)  # type: ignore[no-untyped-call]
+            torch.cuda._lazy_call(self._on_cuda_started)
 
     def frees_may_wait(self) -> bool:
         """Whether a block may be in use on a second stream, which holds back its free."""

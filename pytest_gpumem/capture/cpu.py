@@ -12,8 +12,9 @@ from torch._C._profiler import _EventType
 from pytest_gpumem.capture.lines import LineFollower
 from pytest_gpumem.capture.patches import hide_from_compiler
 from pytest_gpumem.capture.profiler import ProfilerSession
-from pytest_gpumem.capture.recorder import MARKER, Mark, Recorder, Wishes, collector_paused
+from pytest_gpumem.capture.recorder import MARKER, Mark, Recorder, Wishes
 from pytest_gpumem.capture.threads import ThreadWatch
+from pytest_gpumem.gc_pause import collector_paused
 from pytest_gpumem.trace import MemoryLog, Stack, Trace
 
 LINE_LIMIT = 100_000

@@ -19,10 +19,10 @@ from pytest_gpumem.capture.recorder import (
     Stretch,
     Tally,
     Wishes,
-    collector_paused,
     users_stack,
 )
 from pytest_gpumem.capture.stacks import LazyStacks
+from pytest_gpumem.gc_pause import collector_paused
 from pytest_gpumem.trace import Stack, Trace
 
 SITE_LIMIT = 500_000
@@ -146,7 +146,7 @@ class CudaRecorder(Recorder):
 
     def on_poll(self) -> None:
         if self.blind:
-            self._allocator.history.stop()
+            self._allocator.history.clear()
         elif self._names and sum((self.mark().positions or {}).values()) > _READ_EVERY:
             with collector_paused():
                 self._read_history(_READ_EVERY)

@@ -57,7 +57,9 @@ class DeviceLog:
         self._sizes.extend(sizes)
         self._addresses.extend([event["addr"] for event in events])
         self._times.extend([event["time_us"] for event in events])
-        self.stacks.extend([e["frames"] if size > 0 else () for e, size in zip(events, sizes, strict=True)])
+        self.stacks.extend(
+            [e.get("frames", ()) if size > 0 else () for e, size in zip(events, sizes, strict=True)]
+        )
         self._logged = totals
         return True
 

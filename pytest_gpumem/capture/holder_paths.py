@@ -54,7 +54,7 @@ def _edge(parent: Any, child: object, parent_is_attributes: bool) -> str:
             return ".<key>"
     for base in (list, tuple, deque):
         if issubclass(kind, base):
-            items: list[object] = list(base.__iter__(parent))  # type: ignore[attr-defined]
+            items: list[object] = list(base.__iter__(parent))
             return next((f"[{index}]" for index, item in enumerate(items) if item is child), "")
     if kind is FunctionType and child is parent.__closure__:
         return f".<closure of {parent.__name__}>"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pytest_gpumem.capture import tensors
 from pytest_gpumem.capture.holder_paths import spell_path
-from pytest_gpumem.capture.recorder import collector_paused
+from pytest_gpumem.gc_pause import collector_paused
 
 SEARCH_SECONDS = 5.0
 

@@ -1,10 +1,8 @@
 """What every live back end offers."""
 
-import gc
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
 from typing import Literal, NamedTuple
@@ -115,17 +113,6 @@ class Recorder(ABC):
             self._collecting_since = self.mark()
         elif info["collected"] and self._collecting_since is not None:
             self.collections.append(Stretch(self._collecting_since, self.mark()))
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def users_stack(frame: FrameType | None, is_users: Callable[[str], bool]) -> Stack:

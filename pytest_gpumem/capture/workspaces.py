@@ -42,7 +42,7 @@ def restore(device: int, *, backward: bool) -> None:
     """Make the default stream's workspaces again, so that later tests find what they would have found."""
     with suppress(RuntimeError), torch.inference_mode(False), torch._C._DisableTorchDispatch():
         matrix = torch.zeros(8, 8, device=f"cuda:{device}", dtype=torch.float32, requires_grad=backward)
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             total = torch.nn.functional.linear(matrix @ matrix, matrix, matrix[0]).sum()
         if backward:
-            total.backward()  # type: ignore[no-untyped-call]
+            total.backward()

@@ -1,6 +1,7 @@
 """Likely causes of a violation."""
 
 import json
+import re
 
 from pytest_gpumem.gate.baselines.reading import BaselineFile
 from pytest_gpumem.gate.results import Holder, Result, Run
@@ -15,9 +16,7 @@ def find_hints(result: Result, stored: BaselineFile | None, run: Run, *, drew_un
         if stored.torch not in (None, run.torch):
             hints.append(f"The baseline was recorded with torch {stored.torch}, and this is {run.torch}.")
         if None not in (stored.threads, run.threads) and stored.threads != run.threads:
-            hints.append(
-                f"The baseline was recorded with {stored.threads} CPU threads, and this run has {run.threads}."
-            )
+            hints.append(f"The baseline was recorded with {stored.threads} CPU threads, not {run.threads}.")
     if result.violations and drew_unseeded:
         hints.append("The test drew random numbers. If they decide its shapes, add --gpumem-seed=0.")
     test_function = "::" + result.name.partition("[")[0].rpartition("::")[2]
@@ -41,5 +40,7 @@ def _looks_like_cache(holder: Holder, result: Result) -> bool:
     path = holder.path or ""
     sources = [at.source for site in result.unreleased_blame if site.site == holder.site for at in site.lines]
     if any(sign in text for sign in _SIGNS_OF_A_LEAK for text in (path, *sources)):
+        return False
+    if re.search(r"<cache>.*\.\w+", path):  # an lru_cache on a method keeps its whole object
         return False
     return path.startswith("the global ") or "cache" in f"{path} {holder.site}".lower()

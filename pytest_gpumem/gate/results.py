@@ -1,4 +1,4 @@
-"""What is known of each test and of a run: plain data that crosses processes, and the JSON report's schema."""
+"""What is known of each test and of a run: plain data, and the JSON report's schema."""
 
 from typing import Annotated, Any, Literal
 

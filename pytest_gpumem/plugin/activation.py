@@ -36,9 +36,9 @@ class Activation:
         options.start_dry_run(config.option)  # on a remote worker; elsewhere it has started
         given = [option for option in options.OPTIONS if config.getoption(option.key) is not None]
         try:
-            in_ini = config.getini("gpumem")
-        except (TypeError, ValueError):
-            raise GpumemError("the ini key gpumem is a switch. Write gpumem = true.") from None
+            in_ini = options.parse_switch(options.ini_value(config, "gpumem"))
+        except GpumemError as error:
+            raise GpumemError(f"the ini key gpumem: {error}") from None
         self._every_test = config.getoption("gpumem") or in_ini or any(each.implies_gpumem for each in given)
         if self._every_test or given:
             self.settings()

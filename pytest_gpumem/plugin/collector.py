@@ -13,7 +13,7 @@ from pytest_gpumem.gate.results import Run
 from pytest_gpumem.plugin import kept_traces
 from pytest_gpumem.plugin.activation import REPORT_ATTRIBUTE
 from pytest_gpumem.plugin.ledger import Ledger
-from pytest_gpumem.plugin.machine import describe_machine
+from pytest_gpumem.plugin.machine import CPU_TENSORS, describe_machine
 from pytest_gpumem.plugin.settings import Settings
 from pytest_gpumem.plugin.upkeep import Upkeep
 from pytest_gpumem.plugin.workers import Briefing, has_remote_workers, send_briefing
@@ -53,7 +53,7 @@ class Collector:
             return "gpumem: measuring on the workers' devices"
         folder = f"{self._store.baselines.folder_name}/{machine.platform}"
         against = f", against {folder}" if self._settings.policy.uses_baselines else ""
-        return f"gpumem: measuring {'' if machine.platform == 'cpu' else 'on '}{machine.device}{against}"
+        return f"gpumem: measuring {'' if machine.device.startswith(CPU_TENSORS) else 'on '}{machine.device}{against}"
 
     def take(self, report: pytest.TestReport) -> None:
         payload = getattr(report, REPORT_ATTRIBUTE, None)

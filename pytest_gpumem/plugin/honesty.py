@@ -1,6 +1,7 @@
 """In a dry run, keep track of what makes a test's figures doubtful: values read, and calls not modelled."""
 
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -48,7 +49,9 @@ class Honesty:
             self._first = {**self._first, **outer}
 
     def _on_incident(self, kind: str, call: str) -> None:
-        if kind not in self._first:
+        if kind == "read" and _is_printing():
+            dryrun.watch(self._on_incident)  # the runtime reports only the first read
+        elif kind not in self._first:
             stack = users_stack(sys._getframe(), self._finder.is_users)
             place = (
                 f"at {self._finder.path_to_open(stack[0].file)}:{stack[0].line}"
@@ -81,6 +84,12 @@ class Honesty:
         if "cudnn" in self._first:
             notes.append("dry run: used cuDNN, whose workspace is not modelled, so the peak is a lower bound")
         return notes
+
+
+def _is_printing() -> bool:
+    """A failed assertion prints its tensors, and that must not excuse the failure."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_globals.get("__name__") == "torch._tensor_str" for frame, _ in frames)
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:

@@ -3,7 +3,7 @@
 import argparse
 import difflib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
@@ -68,7 +68,7 @@ def add_options(parser: pytest.Parser) -> None:
         else:
             group.addoption(option.flag, metavar=option.metavar, help=text)
         if option.has_ini_key:
-            parser.addini(option.key, option.help, type="string" if option.metavar else "bool", default=None)
+            parser.addini(option.key, option.help, type=None if option.metavar else "bool", default=None)
 
 
 def check_arguments(args: Sequence[str], folder: Path) -> None:
@@ -89,11 +89,31 @@ def check_ini_keys(config: pytest.Config) -> None:
     """pytest only warns of an unknown key, and a misspelt budget would gate nothing."""
     keys = ["gpumem", "gpumem_ignore", *(option.key for option in OPTIONS if option.has_ini_key)]
     flags_only = {option.key: option.flag for option in OPTIONS if not option.has_ini_key}
-    for key in vars(config).get("_inicfg") or vars(config).get("inicfg") or ():
+    for key in _written_ini(config):
         if key in flags_only:
             raise GpumemError(f"{key} is no ini key, so that it is never left on. Pass {flags_only[key]}.")
         if key.startswith("gpumem") and key not in keys:
             _refuse_near_miss("ini key", key, keys)
+
+
+def ini_value(config: pytest.Config, key: str) -> object:
+    """A value of the wrong type comes as it was written: `gpumem_top = 5` is fine in TOML."""
+    try:
+        value = config.getini(key)
+    except (TypeError, ValueError, pytest.UsageError):
+        value = _written_ini(config).get(key, "?")
+        value = getattr(value, "value", value)
+    return None if value == "" else value
+
+
+def parse_switch(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise GpumemError(f"{value!r} is not a switch. Write true or false, without quotes.")
+    return value
+
+
+def _written_ini(config: pytest.Config) -> Mapping[str, object]:
+    return vars(config).get("_inicfg") or vars(config).get("inicfg") or {}
 
 
 def _refuse_near_miss(kind: str, word: str, known: list[str]) -> None:

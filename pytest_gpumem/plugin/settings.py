@@ -11,7 +11,7 @@ from pytest_gpumem.errors import GpumemError
 from pytest_gpumem.gate.baselines.store import parse_platform
 from pytest_gpumem.gate.budgets import Limits, parse_device, parse_globs, parse_tolerance
 from pytest_gpumem.gate.policy import Policy
-from pytest_gpumem.plugin.options import OPTIONS
+from pytest_gpumem.plugin.options import OPTIONS, ini_value, parse_switch
 from pytest_gpumem.sizes import parse_size
 
 _Value = TypeVar("_Value")
@@ -34,8 +34,8 @@ class Settings:
         self.traces = self._path("traces", is_folder=True)
         self.json, self.markdown, self.html = map(self._path, ("json", "markdown", "html"))
         try:
-            ignore = parse_globs(config.getini("gpumem_ignore"))
-        except (GpumemError, TypeError) as error:
+            ignore = parse_globs(ini_value(config, "gpumem_ignore"))
+        except GpumemError as error:
             raise GpumemError(f"gpumem_ignore: {error}") from None
         self.limits = Limits(
             self._get("max-peak", parse_size),
@@ -52,20 +52,13 @@ class Settings:
         try:
             if value is None and option.has_ini_key:
                 source = option.key
-                value = self._ini(option.key)
+                value = ini_value(self._config, option.key)
             return None if value is None else parse(value)
-        except (GpumemError, ValueError) as error:
+        except GpumemError as error:
             raise GpumemError(f"{source}: {error}") from None
 
-    def _ini(self, key: str) -> object:
-        try:
-            value = self._config.getini(key)
-        except TypeError:  # pytest's own TOML table is typed, and `gpumem_top = 5` is no string
-            value = self._config._inicfg[key].value  # type: ignore[attr-defined,unused-ignore]
-        return None if value == "" else value
-
     def _is_on(self, name: str) -> bool:
-        return bool(self._get(name, _parse_switch))
+        return bool(self._get(name, parse_switch))
 
     def _path(self, name: str, *, is_folder: bool = False) -> Path | None:
         """An option is relative to the working directory, and an ini key to the rootdir."""
@@ -83,12 +76,6 @@ class Settings:
             return path
 
         return self._get(name, parse)
-
-
-def _parse_switch(value: object) -> bool:
-    if not isinstance(value, bool):
-        raise GpumemError(f"{value!r} is not a switch. Write true or false, without quotes.")
-    return value
 
 
 def _parse_count(value: object) -> int:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pytest_gpumem.errors import GpumemError
+from pytest_gpumem.gc_pause import collector_paused
 from pytest_gpumem.readers.files import Progress, newest_first, read_content
 from pytest_gpumem.readers.formats import HOW_TO_RECORD, read_any
 from pytest_gpumem.readers.problems import BadTrace, Foreign, PastLimit
@@ -33,18 +34,6 @@ def read_trace(path: str | os.PathLike[str], progress: Progress = lambda step: N
     except OSError as error:
         raise GpumemError(f"{file} can't be read: {error.strerror}. Check the path.") from None
     raise GpumemError(f"{given} holds no trace. Name the trace's file, or check that the recorder wrote one.")
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """A trace is millions of objects and no cycles, so collecting garbage would only take time."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def _read_file(file: Path, progress: Progress) -> Trace:

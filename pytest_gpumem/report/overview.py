@@ -73,7 +73,7 @@ def notes(run: Run) -> list[str]:
 
 def conclusion(run: Run, next_step: str | None = None) -> str:
     """The counts, the device, and what to do next."""
-    counts = Counter(result.status for result in run.tests)
+    counts: Counter[str] = Counter(result.status for result in run.tests)
     counted = ", ".join(f"{counts[status]} {status}" for status in _URGENCY if counts[status])
     if next_step is None:
         if counts["over-budget"]:

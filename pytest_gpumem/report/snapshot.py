@@ -9,7 +9,7 @@ from typing import Any
 from pytest_gpumem.analysis.pairing import pair
 from pytest_gpumem.analysis.stacks import once_per_stack
 from pytest_gpumem.errors import GpumemError
-from pytest_gpumem.readers import collector_paused
+from pytest_gpumem.gc_pause import collector_paused
 from pytest_gpumem.report.segments import Extent, Segment, SpareAddresses, covering, filled, place_changes
 from pytest_gpumem.report.trace_file import trace_file
 from pytest_gpumem.trace import Frame, MemoryLog, Stack, Trace

@@ -222,8 +222,9 @@ from pytest_gpumem.gate.changes import updated
 from pytest_gpumem.gate.results import Result, Run
 print(flush=True), input()
 for turn in range(30):
-    result = Result(nodeid="", status="new", platform="here", path="test_it.py", name=f"{sys.argv[1]}{turn}", peak=1)
-    Store(pathlib.Path("baselines").absolute()).record([Run(platform="here", torch="2.5.1", tests=[result])], updated)
+    name, store = f"{sys.argv[1]}{turn}", Store(pathlib.Path("baselines").absolute())
+    result = Result(nodeid="", status="new", platform="here", path="test_it.py", name=name, peak=1)
+    store.record([Run(platform="here", torch="2.5.1", tests=[result])], updated)
 """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     writers = [subprocess.Popen([sys.executable, "-c", writer, name], **pipes) for name in "abc"]

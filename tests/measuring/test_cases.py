@@ -63,7 +63,7 @@ def test_innocent_tests_leave_nothing_and_keep_their_peak_in_any_order(cases):
         {"test_own_profiler": None, "test_allocated_here_freed_there": None} if cases.device == "cpu" else {}
     )
     assert forward.each("unreleased") == {name: blind.get(name, 0) for name in forward.tests}
-    assert len(forward.tests) == 20  # two share a name, and one is an expected failure
+    assert len(forward.tests) == 21  # two share a name, and one is an expected failure
 
     def peaks(*outcomes):
         tests = [test for outcome in outcomes for test in outcome.report["tests"]]

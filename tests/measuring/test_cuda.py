@@ -234,6 +234,21 @@ def test_cuda_is_not_started_for_a_test_that_forks(cuda, monkeypatch):
     assert outcome.report["platform"].startswith(("cuda-sm", "rocm-gfx"))
 
 
+def test_reading_history_imports_no_compiler_and_harms_no_reference_count(cuda):
+    cuda.write("""
+        import sys
+        from pytest_gpumem.capture.history import _NO_SUCH_POOL
+        def test_it(gpumem):
+            before = sys.getrefcount(_NO_SUCH_POOL[0])
+            for _ in range(20):
+                with gpumem.region("part") as part: block(1)
+                assert part.peak == 1
+            after = sys.getrefcount(_NO_SUCH_POOL[0])
+            assert after >= before and "torch._dynamo" not in sys.modules
+    """)
+    cuda.run(fresh=True).expect(passed=1)
+
+
 def test_running_out_of_memory_says_what_held_it(cuda):
     cuda.write("""
         kept = []

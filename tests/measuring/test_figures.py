@@ -178,7 +178,8 @@ def test_compiled_code_is_compiled_as_without_the_gate(project):
             torch._dynamo.reset()
             torch.compile(step, backend=backend)(torch.ones(100, device=DEVICE, requires_grad=True))
             print("graphs:", len(graphs), "frames:", torch._dynamo.convert_frame.FRAME_COUNTER, "end")
-            assert not [each for each in recwarn if "gpumem" in str(each.message) or "_cuda_" in str(each.message)]
+            warned = str([each.message for each in recwarn])
+            assert "gpumem" not in warned and "_cuda_" not in warned
     """)
     plain = project.run("-s", "--no-gpumem").expect(passed=1).output
     gated = project.run("-s").expect(passed=1)

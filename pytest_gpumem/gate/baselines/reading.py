@@ -47,10 +47,8 @@ def _read(text: str) -> BaselineFile:
     version = top.get("format", Field(1, str(BASELINE_FORMAT)))
     if version.value not in (str(BASELINE_FORMAT), f"{BASELINE_FORMAT}.0"):
         if isinstance(version.value, str) and version.value[:1] in tuple("123456789"):
-            raise BadBaseline(
-                version.line,
-                f"has format {version.value[:20]}, and this release reads {BASELINE_FORMAT}. Upgrade pytest-gpumem.",
-            )
+            newer = f"has format {version.value[:20]}, and this release reads {BASELINE_FORMAT}."
+            raise BadBaseline(version.line, f"{newer} Upgrade pytest-gpumem.")
         raise BadBaseline(version.line, f"has an unknown format. Write `format: {BASELINE_FORMAT}`.")
     _check_keys(top, _TOP_KEYS)
     tests = _mapping(top.get("tests", _NOTHING), "a test's name and a colon")
@@ -104,7 +102,7 @@ def _check_keys(fields: dict[str, Field], known: tuple[str, ...]) -> None:
         if not isinstance(unknown.value, str) or _is_size(unknown.value) or key in Entry.__struct_fields__:
             raise BadBaseline(
                 unknown.line,
-                f"has {key[:80]!r} where the keys are {', '.join(known)}. Check its spelling and indentation.",
+                f"has {key[:80]!r} where the keys are {', '.join(known)}. Check spelling and indents.",
             )
 
 

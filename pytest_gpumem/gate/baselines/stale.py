@@ -28,11 +28,16 @@ def find_stale(
         if key in existing:
             names -= set(existing[key])
             names = {name for name in names if with_doctests or not _may_be_doctest(name, stem)}
-        elif stem.is_file() or stem.with_name(f"{stem.name}.py").exists() or not any(stem.is_relative_to(folder) for folder in searched):
+        elif not _is_gone(stem, searched):
             continue
         if names:
             stale[key] = names
     return stale
+
+
+def _is_gone(stem: Path, searched: Sequence[Path]) -> bool:
+    exists = stem.is_file() or stem.with_name(f"{stem.name}.py").exists()
+    return not exists and any(stem.is_relative_to(folder) for folder in searched)
 
 
 def _may_be_doctest(name: str, stem: Path) -> bool:
