@@ -28,6 +28,7 @@ def nothing_unmodelled():
 
 
 def held():
+    torch.cuda.init()  # or there are no statistics yet
     return torch.cuda.memory_stats()["requested_bytes.all.current"]
 
 
