@@ -21,7 +21,8 @@ from pathlib import Path
 
 def ours():
     from pytest_gpumem.analysis.operators import memory_events
-    from pytest_gpumem.readers import collector_paused, read_trace
+    from pytest_gpumem.gc_pause import collector_paused
+    from pytest_gpumem.readers import read_trace
 
     @collector_paused()  # as the `events` command has it
     def read(path):

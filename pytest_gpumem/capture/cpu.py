@@ -32,6 +32,7 @@ class CpuRecorder(Recorder):
         self._markers: list[Mark | Stack] = []
         self._stack: Stack = ()
         self._moves = 0
+        self._mapped: set[int] = set()
         self._begin_label = torch._C._autograd._record_function_with_args_enter
         self._end_label = torch._C._autograd._record_function_with_args_exit
         self._threads = ThreadWatch()
@@ -78,7 +79,7 @@ class CpuRecorder(Recorder):
     def _log(self, roots: list[Any]) -> None:
         markers, self._markers = self._markers, []
         found = 0
-        for time, size, value in sorted(_flatten(roots), key=itemgetter(0)):
+        for time, size, value in sorted(_flatten(roots, self._mapped), key=itemgetter(0)):
             if size:
                 self._sizes.append(size)
                 self._addresses.append(value)
@@ -102,8 +103,11 @@ class CpuRecorder(Recorder):
         self._session.stop()
 
 
-def _flatten(roots: list[Any]) -> Iterator[tuple[int, int, int]]:
-    """(time, size, address) for each CPU memory event, and (time, 0, index) for each marker."""
+def _flatten(roots: list[Any], mapped: set[int]) -> Iterator[tuple[int, int, int]]:
+    """(time, size, address) for each CPU memory event, and (time, 0, index) for each marker.
+
+    Mapped memory is left out: a DataLoader's workers allocate its batches, which arrive when they will.
+    """
     allocation, cpu = _EventType.Allocation, torch.device("cpu")
     pending = roots[::-1]
     while pending:
@@ -111,7 +115,15 @@ def _flatten(roots: list[Any]) -> Iterator[tuple[int, int, int]]:
         if event.tag == allocation:
             fields = event.extra_fields
             if fields.device == cpu and (size := fields.alloc_size):
-                yield event.start_time_ns, size, fields.ptr
+                address = fields.ptr
+                if size > 0 and not fields.total_allocated:
+                    mapped.add(address)
+                elif address in mapped:
+                    mapped.remove(address)
+                    if size > 0:  # it was unmapped on another thread
+                        yield event.start_time_ns, size, address
+                else:
+                    yield event.start_time_ns, size, address
             continue
         if (name := event.name).startswith(MARKER):
             yield event.start_time_ns, 0, int(name[len(MARKER) :])

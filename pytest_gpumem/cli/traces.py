@@ -102,7 +102,7 @@ def _runner(name: str) -> Callable[[argparse.Namespace], int]:
     def run(args: argparse.Namespace) -> int:
         # Imported late, so that --help is quick.
         from pytest_gpumem.cli.trace_commands import COMMANDS
-        from pytest_gpumem.readers import collector_paused
+        from pytest_gpumem.gc_pause import collector_paused
         from pytest_gpumem.report.trace_text import printable
 
         try:

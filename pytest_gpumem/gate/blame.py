@@ -18,6 +18,7 @@ def blame(log: MemoryLog, allocations: Iterable[int], finder: SiteFinder) -> lis
     """The largest sites, largest first."""
     blamed = []
     for total in total_by_site(log, allocations, finder)[:_BLAMED_SITES]:
+        linecache.checkcache(total.file)
         largest = sorted(total.lines.items(), key=lambda line: (-line[1], line[0]))[:_LINES_A_SITE]
         lines = [
             SourceLine(line, size, linecache.getline(total.file, line).strip()[:_LONGEST_SOURCE])

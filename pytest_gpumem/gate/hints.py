@@ -20,14 +20,8 @@ def find_hints(result: Result, stored: BaselineFile | None, run: Run, *, drew_un
     if result.violations and drew_unseeded:
         hints.append("The test drew random numbers. If they decide its shapes, add --gpumem-seed=0.")
     test_function = "::" + result.name.partition("[")[0].rpartition("::")[2]
-    caches = [
-        holder.site
-        for holder in result.holders
-        if "::" in holder.site
-        and not holder.site.endswith(test_function)
-        and _looks_like_cache(holder, result)
-    ]
-    if caches:
+    caches = [holder.site for holder in result.holders if not holder.site.endswith(test_function)]
+    if caches and all(_looks_like_cache(holder, result) for holder in result.holders):
         hints.append(
             "If this is a cache that fills on first use, it is charged to whichever test comes first. "
             f"Leave it out with:\n@pytest.mark.gpumem(ignore={json.dumps(caches, ensure_ascii=False)})"
@@ -39,7 +33,7 @@ def _looks_like_cache(holder: Holder, result: Result) -> bool:
     """Advice to ignore a real leak would do harm, so any sign of one counts against it."""
     path = holder.path or ""
     sources = [at.source for site in result.unreleased_blame if site.site == holder.site for at in site.lines]
-    if any(sign in text for sign in _SIGNS_OF_A_LEAK for text in (path, *sources)):
+    if "::" not in holder.site or any(sign in text for sign in _SIGNS_OF_A_LEAK for text in (path, *sources)):
         return False
     if re.search(r"<cache>.*\.\w+", path):  # an lru_cache on a method keeps its whole object
         return False

@@ -53,7 +53,8 @@ class Collector:
             return "gpumem: measuring on the workers' devices"
         folder = f"{self._store.baselines.folder_name}/{machine.platform}"
         against = f", against {folder}" if self._settings.policy.uses_baselines else ""
-        return f"gpumem: measuring {'' if machine.device.startswith(CPU_TENSORS) else 'on '}{machine.device}{against}"
+        on = "" if machine.device.startswith(CPU_TENSORS) else "on "
+        return f"gpumem: measuring {on}{machine.device}{against}"
 
     def take(self, report: pytest.TestReport) -> None:
         payload = getattr(report, REPORT_ATTRIBUTE, None)

@@ -1,9 +1,6 @@
 """Recorded files, as Traces. One module reads each format."""
 
-import gc
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from pytest_gpumem.errors import GpumemError

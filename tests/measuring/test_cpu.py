@@ -78,3 +78,11 @@ def test_work_on_an_older_thread_makes_figures_partial(cpu):
         "test_freed_there": None,
     }
     assert "has a budget, and could not be measured" in outcome.output
+
+
+def test_batches_that_workers_share_do_not_count(cpu):
+    cpu.write("""
+        def test_it():
+            batches = list(torch.utils.data.DataLoader([block(1000)] * 4, num_workers=1))
+    """)
+    assert cpu.run().tests["test_it"]["peak"] < 1100

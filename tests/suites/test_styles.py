@@ -141,9 +141,14 @@ def test_coverage_and_the_gate_leave_each_other_alone(project):
 
 
 def test_doctests(project):
-    project.write(
-        'def helper():\n    """\n    >>> held = block(100)\n    >>> block(5).shape\n    torch.Size([5])\n    """'
-    )
+    project.write('''
+        def helper():
+            """
+            >>> held = block(100)
+            >>> block(5).shape
+            torch.Size([5])
+            """
+    ''')
     test = project.run("--doctest-modules").expect(passed=1).tests["test_it.helper"]
     assert (test["peak"], test["unreleased"]) == (105, 0)
 

@@ -36,13 +36,13 @@ def test_any_distribution_finds_the_baselines(best, dist):
         kept = []
         @pytest.mark.xdist_group("group")
         def test_grouped(): block({0} * MIB)
-        def test_leaks(): kept.append(block({0} * MIB - MIB))
+        def test_leaks(): kept.append(block({0} * MIB - MIB + 1))
         def test_same(): block(MIB)
     """
     best.write(source.format(1))
     best.gate("--gpumem-update")
     best.write(source.format(2))
-    outcome = best.run(*XDIST, "-n1", f"--dist={dist}").expect(passed=2, failed=1, errors=1)
+    outcome = best.run(*XDIST, "-n1", f"--dist={dist}").expect(passed=1, failed=2, errors=1)
     assert outcome.each("status") == {
         "test_grouped": "regressed",
         "test_leaks": "regressed",

@@ -116,12 +116,13 @@ def test_an_empty_body_has_no_entries(text):
         (CLEAN + "\0", 7, "control character"),
         (CLEAN.encode("latin-1"), 4, "Save it as UTF-8"),
         ("just words", 1, "needs keys and values"),
-        ("tests: " + "[" * 100_000, 1, "nested over 10 deep"),
+        ("tests: " + "[" * 11 + "]" * 11, 1, "nested over 10 deep"),
+        ("tests: " + "[" * 100_000, 1, "nest"),
         ("a: &a [x]\nb: [" + "*a, " * 101 + "]", 2, "over 100 aliases"),
         ("tests: &loop {a: *loop}", 1, "unknown anchor"),
         (b" " * (MAX_BYTES + 1), 1, "is over 32.0 MiB"),
     ],
-    ids=range(24),
+    ids=range(25),
 )
 def test_a_doubtful_file_is_refused_with_its_line(text, line, message):
     with pytest.raises(GpumemError) as error:

@@ -97,7 +97,8 @@ def _check_keys(fields: dict[str, Field], known: tuple[str, ...]) -> None:
     for key, unknown in fields.items():
         if key in known:
             continue
-        if close := difflib.get_close_matches(key[:100].lower(), known, n=1):
+        missing = [each for each in known if each not in fields]
+        if close := difflib.get_close_matches(key[:100].lower(), missing, n=1):
             raise BadBaseline(unknown.line, f"has an unknown key, {key[:80]!r}. Did you mean {close[0]}?")
         if not isinstance(unknown.value, str) or _is_size(unknown.value) or key in Entry.__struct_fields__:
             raise BadBaseline(
