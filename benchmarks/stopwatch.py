@@ -1,30 +1,37 @@
-"""A pytest plugin for the benchmarks: it times the test loop, and provides the peers' fixtures."""
+"""A pytest plugin for the benchmarks: it times each test, and provides the peers' fixtures."""
 
 import json
 import os
 import resource
 import time
+import unittest
 from pathlib import Path
 
 import pytest
 
 PEER = os.environ.get("PEER")
+TESTS_A_TURN = int(os.environ["TESTS_A_TURN"])
+TURN_SOCKET = int(os.environ["TURN_SOCKET"])
 
-seconds = {}
+seconds = []
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtestloop():
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol():
+    """Wait for our turn every few tests, so that all contenders meet the same noise."""
+    if len(seconds) % TESTS_A_TURN == 0:
+        os.write(TURN_SOCKET, b".")
+        os.read(TURN_SOCKET, 1)
     start = time.perf_counter()
     try:
         return (yield)
     finally:
-        seconds["loop"] = time.perf_counter() - start
+        seconds.append(time.perf_counter() - start)
 
 
 def pytest_unconfigure():
     host_memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    Path("stopwatch.json").write_text(json.dumps({**seconds, "host_memory": host_memory}))
+    Path("stopwatch.json").write_text(json.dumps({"seconds": seconds, "host_memory": host_memory}))
 
 
 def pytest_collection_finish():
@@ -50,11 +57,24 @@ if PEER == "profiler":
             yield
         assert any(event.name == "[memory]" for event in run.events())
 
+elif PEER == "history":
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call():
+        """The least that a gate with sites can do: record, and never read."""
+        import torch
+
+        torch.cuda.memory._record_memory_history(stacks="python", context="alloc")
+        try:
+            return (yield)
+        finally:
+            torch.cuda.memory._record_memory_history(None)
+
 elif PEER == "leak-check":
 
     @pytest.fixture(autouse=True)
     def leak_checked(request):
         from torch.testing._internal.common_utils import CudaMemoryLeakCheck
 
-        with CudaMemoryLeakCheck(None, request.node.name):
+        with CudaMemoryLeakCheck(unittest.TestCase(), request.node.name):
             yield

@@ -36,6 +36,20 @@ def small_tests(count):
     return _HEAD + "work(1)\n" + _SMALL.format(count=count, fixture="")
 
 
+def small_model_tests(count):
+    """Also small, but with a module and a backward pass, as most are."""
+    return f"""{_HEAD}
+def step():
+    model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8)).to(DEVICE)
+    nn.functional.mse_loss(model(torch.ones(4, 8, device=DEVICE)), torch.zeros(4, 8, device=DEVICE)).backward()
+step()
+torch._C._cuda_clearCublasWorkspaces()
+@pytest.mark.parametrize("n", range({count}))
+def test_model(n):
+    step()
+"""
+
+
 def small_tests_beside(tensors, count):
     """The same, while a module's fixture holds tensors."""
     fixture = f"""

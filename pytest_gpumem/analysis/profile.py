@@ -9,7 +9,8 @@ from operator import indexOf
 from pytest_gpumem.analysis.pairing import NEVER, Pairing, pair
 from pytest_gpumem.trace import MemoryLog, Trace
 
-_SUMMED = (
+TEST_FIGURES = (
+    "peak",
     "unreleased",
     "unreleased_count",
     "allocations",
@@ -17,6 +18,7 @@ _SUMMED = (
     "earlier_freed_count",
     "workspace",
 )
+"""Those that a whole test has, and not only each of its devices."""
 
 
 @dataclass
@@ -36,12 +38,14 @@ class Figures:
 
 
 def combine(devices: Collection[Figures]) -> Figures:
-    """A test's own figures: its highest device's peak, and the sum of each other figure that gates."""
+    """The TEST_FIGURES of several devices: the highest peak, and the sum of each of the others."""
+    if len(devices) <= 1:
+        return next(iter(devices), None) or Figures(0, 0, 0, 0, 0, 0, 0)
     combined = Figures()
-    for name in ("peak", *_SUMMED):
+    for name in TEST_FIGURES:
         values = [getattr(figures, name) for figures in devices]
         if None not in values:
-            setattr(combined, name, max(values, default=0) if name == "peak" else sum(values))
+            setattr(combined, name, max(values) if name == "peak" else sum(values))
     return combined
 
 

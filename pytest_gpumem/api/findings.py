@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from pytest_gpumem.analysis.profile import Profile, Window, combine, profile_log
+from pytest_gpumem.analysis.profile import TEST_FIGURES, Profile, Window, combine, profile_log
 from pytest_gpumem.api.body import Body
 from pytest_gpumem.api.scope import Scope
 from pytest_gpumem.capture.recorder import MARKER
@@ -19,9 +19,9 @@ def take_figures(result: Result, body: Body, *, settled: bool) -> None:
     """Until the body is `settled`, what is still alive may yet be released, and violates nothing."""
     devices = body.scope.figures()
     if devices is not None:
-        for name, value in vars(combine(devices.values())).items():
-            if name in Result.__struct_fields__:
-                setattr(result, name, value)
+        total = combine(devices.values())
+        for name in TEST_FIGURES:
+            setattr(result, name, getattr(total, name))
         result.devices = {name: DeviceFigures(**vars(figures)) for name, figures in devices.items()}
     region_devices = {}
     for name, scope in _highest_regions(body).items():

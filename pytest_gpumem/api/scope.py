@@ -23,10 +23,10 @@ class Scope:
         self.ignore = ignore
         self._began_the_recording = recorder.users == 1 and not recorder.has_scopes
         recorder.has_scopes = True
-        self.begin = recorder.mark()
+        self.begin = recorder.first_mark() if self._began_the_recording else recorder.mark()
         self.end: Mark | None = None
         self._settled: Mark | None = None
-        self._tallies: dict[str, Tally] | None = None
+        self._tallied: dict[str, Figures] | None = None
         self._profiles: dict[str, Profile] | None = None
         self._blind: str | None = None
         self._notes: list[str] = []
@@ -34,14 +34,18 @@ class Scope:
     def stop(self) -> None:
         """End here. A second call moves the end."""
         recorder = self.recorder
-        self.end, self._profiles, self._notes = recorder.mark(), None, []
-        if self._began_the_recording and not (self.ignore or recorder.excluded or recorder.foreign):
-            self._tallies = recorder.tally() if not any((self.begin.positions or {}).values()) else None
+        self._profiles, self._tallied, self._notes = None, None, []
+        if not self._began_the_recording or self.ignore or recorder.excluded or recorder.foreign:
+            self.end = recorder.mark()
+            return
+        self.end, tallies = recorder.mark_and_tally()
+        if tallies is not None:
+            self._tallied = {device: _from_tally(tally) for device, tally in tallies.items()}
 
     def figures(self) -> dict[str, Figures] | None:
         """Each device that was used, or None if nothing is known. This reads no events unless it must."""
-        if self._profiles is None and self._tallies is not None:
-            return {name: _from_tally(tally) for name, tally in self._tallies.items() if tally.allocations}
+        if self._profiles is None and self._tallied is not None:
+            return self._tallied
         profiles = self.profiles()
         return None if self._blind else {name: profile.figures for name, profile in profiles.items()}
 

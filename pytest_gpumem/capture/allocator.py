@@ -81,11 +81,12 @@ class Allocator:
 
     def _look_back(self) -> None:
         """CUDA was in use before our patches were there."""
-        for thing in gc.get_objects():
-            kind = type(thing)
-            if issubclass(kind, torch.cuda.CUDAGraph):
+        for thing in gc.get_referrers(
+            *_with_subclasses(torch.cuda.CUDAGraph), *_with_subclasses(torch.cuda.Stream)
+        ):
+            if issubclass(type(thing), torch.cuda.CUDAGraph):
                 self.captured_graph = True
-            elif issubclass(kind, torch.cuda.Stream) and thing.stream_id:
+            elif issubclass(type(thing), torch.cuda.Stream) and thing.stream_id:
                 self.made_side_stream = True
 
     def _on_cuda_started(self) -> None:
@@ -128,6 +129,10 @@ class Allocator:
         stream = new(*args, **kwargs)
         self.made_side_stream |= stream.stream_id != 0
         return stream
+
+
+def _with_subclasses(kind: type) -> list[type]:
+    return [kind, *(each for child in kind.__subclasses__() for each in _with_subclasses(child))]
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """The CUDA allocator's counters, made proof against resets: a test's, and our own."""
 
 import threading
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -27,6 +27,11 @@ class Totals(NamedTuple):
         return self.allocations + self.frees
 
 
+class Reading(NamedTuple):
+    stats: Stats
+    totals: Totals
+
+
 class Counters:
     def __init__(self) -> None:
         self.stats: Callable[[int], Stats] = torch._C._cuda_memoryStats
@@ -34,13 +39,17 @@ class Counters:
         """How often someone else has reset the peaks."""
         self._reset_peaks: Callable[[int], None] = torch._C._cuda_resetPeakMemoryStats
         self._before_reset: defaultdict[int, Totals] = defaultdict(lambda: Totals(0, 0, 0))
-        self._hidden_peaks: defaultdict[int, Counter[tuple[str, str]]] = defaultdict(Counter)
+        self._peak_keys: list[tuple[str, str]] = []
+        self._hidden_peaks: dict[int, list[int]] = {}
         for name in ("_cuda_resetAccumulatedMemoryStats", "_accelerator_resetAccumulatedStats"):
             intercept(torch._C, name, self._on_reset_totals)
         for name in ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"):
             intercept(torch._C, name, self._on_reset_peaks)
         for name in ("_cuda_memoryStats", "_accelerator_getDeviceStats"):
             intercept(torch._C, name, self._on_read)
+
+    def read_all(self, devices: int) -> list[Reading]:
+        return [Reading(stats := self.stats(device), self.totals(device, stats)) for device in range(devices)]
 
     def totals(self, device: int, stats: Stats | None = None) -> Totals:
         stats = stats or self.stats(device)
@@ -53,17 +62,19 @@ class Counters:
 
     def restart_peaks(self, device: int, stats: Stats) -> None:
         """Reset the peaks for ourselves. Everyone else goes on reading what they would have read."""
-        hidden = self._hidden_peaks[device]
-        for name, pools in stats.items():
-            if type(pools) is dict and "all" in pools:
-                for pool, stat in pools.items():
-                    if stat["peak"] > hidden[name, pool]:
-                        hidden[name, pool] = stat["peak"]
+        if not self._peak_keys:
+            pooled = {name: pools for name, pools in stats.items() if type(pools) is dict and "all" in pools}
+            self._peak_keys = [(name, pool) for name, pools in pooled.items() for pool in pools]
+        peaks = [stats[name][pool]["peak"] for name, pool in self._peak_keys]
+        hidden = self._hidden_peaks.get(device, peaks)
+        self._hidden_peaks[device] = [
+            now if now > was else was for now, was in zip(peaks, hidden, strict=True)
+        ]
         self._reset_peaks(device)
 
     def _on_read(self, read: Callable[[int], Stats], device: int) -> Stats:
         stats = read(device)
-        for (name, pool), peak in self._hidden_peaks.get(device, Counter()).items():
+        for (name, pool), peak in zip(self._peak_keys, self._hidden_peaks.get(device, ()), strict=False):
             if name in stats:
                 stats[name][pool]["peak"] = max(stats[name][pool]["peak"], peak)
         return stats

@@ -8,7 +8,7 @@ import torch
 
 from pytest_gpumem.capture import shortcut, workspaces
 from pytest_gpumem.capture.allocator import the_allocator
-from pytest_gpumem.capture.counters import Stats, Totals, lock
+from pytest_gpumem.capture.counters import Reading, lock
 from pytest_gpumem.capture.device_log import DeviceLog
 from pytest_gpumem.capture.history import why_no_history
 from pytest_gpumem.capture.patches import hide_from_compiler
@@ -41,7 +41,7 @@ class CudaRecorder(Recorder):
         self._allocator = the_allocator()
         self._counters = self._allocator.counters
         self._names: list[str] = []
-        self._at_start: list[tuple[Stats, Totals]] = []
+        self._at_start: list[Reading] = []
         self._logs: list[DeviceLog] = []
         self._backward_calls: list[tuple[Stretch, Stack]] = []
         self._clears: list[Stretch] = []
@@ -49,10 +49,11 @@ class CudaRecorder(Recorder):
         self._peak_resets: int | None = None
         """The count of others' resets at our own, while the counters may still stand in for events."""
         self._session: ProfilerSession | None = None
-        self.blind = why_no_history()
         self._allocator.listener = self
         if torch.cuda.is_initialized():
             self.on_cuda_started()
+        else:
+            self.blind = why_no_history()
         if wishes.operators:
             self._session = ProfilerSession(wishes, self.profiler_exports, self._lose_operators)
 
@@ -70,15 +71,15 @@ class CudaRecorder(Recorder):
         allocator, counters = self._allocator, self._counters
         allocator.history.start()
         allocator.keep_polling()
-        devices = range(torch._C._cuda_getDeviceCount())
-        at_start = [counters.stats(device) for device in devices]
-        self._at_start = [(stats, counters.totals(device, stats)) for device, stats in enumerate(at_start)]
-        self._names = [f"cuda:{device}" for device in devices]
+        self._at_start = counters.read_all(torch._C._cuda_getDeviceCount())
+        self._names = [f"cuda:{device}" for device in range(len(self._at_start))]
         known = allocator.known_workspaces
-        if all(shortcut.live(at_start[device]) == known.get(device, (0, 0)) for device in devices):
+        if all(
+            shortcut.live(at.stats) == known.get(device, (0, 0)) for device, at in enumerate(self._at_start)
+        ):
             self._peak_resets = counters.peak_resets
-            for device in devices:
-                counters.restart_peaks(device, at_start[device])
+            for device, reading in enumerate(self._at_start):
+                counters.restart_peaks(device, reading.stats)
 
     def _fail(self, error: Exception) -> None:
         cause = str(error).partition("\n")[0]
@@ -86,33 +87,32 @@ class CudaRecorder(Recorder):
         self._names = []
 
     def mark(self) -> Mark:
-        positions = {}
-        if self._allocator.listener is self:
-            for device, name in enumerate(self._names):
-                positions[name] = self._counters.totals(device).events - self._at_start[device][1].events
-        return Mark(positions)
+        return self._mark_at(self._counters.read_all(len(self._names)))
 
-    def tally(self) -> dict[str, Tally] | None:
+    def first_mark(self) -> Mark:
+        return Mark({})
+
+    def _mark_at(self, readings: list[Reading]) -> Mark:
+        events = (now.totals.events - then.totals.events for now, then in zip(readings, self._at_start))  # noqa: B905
+        return Mark(dict(zip(self._names, events)))  # noqa: B905 (CUDA may be starting on another thread)
+
+    def mark_and_tally(self) -> tuple[Mark, dict[str, Tally] | None]:
+        readings = self._counters.read_all(len(self._names))
+        mark = self._mark_at(readings)
         if self.blind or self.wishes.operators:
-            return None
-        if not self._names:
-            return {}
-        if self._peak_resets != self._counters.peak_resets or self._allocator.frees_may_wait():
-            return None
-        if any(
-            stretch.end and stretch.begin.positions != stretch.end.positions for stretch in self.collections
-        ):
-            return None
+            return mark, None
         tallies = {}
-        for device, name in enumerate(self._names):
-            (before, totals), after = self._at_start[device], self._counters.stats(device)
-            tally = shortcut.tally(
-                before, after, self._counters.totals(device, after).allocations - totals.allocations
-            )
-            if tally is None:
-                return None
-            tallies[name] = tally
-        return tallies
+        for name, before, after in zip(self._names, self._at_start, readings, strict=False):
+            if after.totals != before.totals:
+                if not self._counters_suffice() or (tally := shortcut.tally(before, after)) is None:
+                    return mark, None
+                tallies[name] = tally
+        return mark, tallies
+
+    def _counters_suffice(self) -> bool:
+        collected = (each.end and each.begin.positions != each.end.positions for each in self.collections)
+        undisturbed = self._peak_resets == self._counters.peak_resets
+        return undisturbed and not self._allocator.frees_may_wait() and not any(collected)
 
     def read(self) -> None:
         with lock, collector_paused():

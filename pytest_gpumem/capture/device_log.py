@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Collection
+from itertools import compress, count
 
 from pytest_gpumem.capture.counters import Stats, Totals
 from pytest_gpumem.capture.history import Entry
@@ -79,7 +80,7 @@ class DeviceLog:
         begin, self._checked_for_workspaces = self._checked_for_workspaces, len(self._sizes)
         live: dict[int, int] = {}
         watched = {*sizes, *(-size for size in sizes)}
-        for index in [i for i, size in enumerate(self._sizes[begin:], begin) if size in watched]:
+        for index in compress(count(begin), map(watched.__contains__, self._sizes[begin:])):
             if self._sizes[index] > 0:
                 live[self._addresses[index]] = index
             else:

@@ -96,9 +96,13 @@ class Recorder(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def tally(self) -> dict[str, Tally] | None:
-        """Exact figures for the whole recording so far, if they can be had without reading its events."""
-        return None
+    def first_mark(self) -> Mark:
+        """The start of the recording, for the one who has just started it."""
+        return self.mark()
+
+    def mark_and_tally(self) -> tuple[Mark, dict[str, Tally] | None]:
+        """Also exact figures of the whole recording so far, if they can be had without reading events."""
+        return self.mark(), None
 
     @abstractmethod
     def stop_detail(self) -> None:

@@ -7,7 +7,7 @@ The counters' peak is the body's own when
 The recorder checks for clears, resets, side streams and collections; the rest is checked here.
 """
 
-from pytest_gpumem.capture.counters import Stats
+from pytest_gpumem.capture.counters import Reading, Stats
 from pytest_gpumem.capture.recorder import Tally
 
 Live = tuple[int, int]
@@ -18,8 +18,9 @@ def live(stats: Stats) -> Live:
     return stats["active"]["all"]["current"], stats["requested_bytes"]["all"]["current"]
 
 
-def tally(before: Stats, after: Stats, allocations: int) -> Tally | None:
-    """`before` was read just ahead of a reset of the peaks, with only workspaces alive."""
+def tally(first: Reading, last: Reading) -> Tally | None:
+    """`first` was read just ahead of a reset of the peaks, with only workspaces alive."""
+    before, after, allocations = first.stats, last.stats, last.totals.allocations - first.totals.allocations
     if live(after) != live(before) or after["num_ooms"] != before["num_ooms"]:
         return None
     for with_held_back, without in (("active", "allocation"), ("active_bytes", "allocated_bytes")):

@@ -35,7 +35,10 @@ def used_devices(result: Result) -> dict[str, DeviceFigures]:
 
 
 def compare(result: Result, baseline: Entry) -> Iterator[Comparison]:
-    """Every figure that both know. A device that only one of them used has 0 in the other."""
+    """The figures that both know, unless none has changed. A device that only one of them used has 0 in the other."""
+    unchanged = (result.peak, result.unreleased) == (baseline.peak, baseline.unreleased)
+    if unchanged and len(result.devices) < 2 and not baseline.devices and not result.regions:
+        return  # nearly every test, in nearly every run
     allowance = parse_tolerance(result.tolerance).allowance
     now = [
         (name, DeviceEntry(each.peak or 0, each.unreleased)) for name, each in used_devices(result).items()
@@ -58,7 +61,8 @@ def compare(result: Result, baseline: Entry) -> Iterator[Comparison]:
 def find_violations(result: Result, region_devices: Mapping[str, str]) -> list[Violation]:
     """Those of budgets first. `region_devices` names the device of each region's peak."""
     budgets, found = result.budgets, []
-    for name, device in result.devices.items():
+    has_budget = budgets.max_peak is not None or budgets.max_leak is not None
+    for name, device in result.devices.items() if has_budget else ():
         for figure, limit in zip(FIGURES, (budgets.max_peak, budgets.max_leak), strict=True):
             actual = getattr(device, figure)
             if limit is not None and actual is not None and actual > limit:

@@ -82,7 +82,9 @@ class Collector:
             except GpumemError as error:
                 self._errors.append(f"{error} {self._rescue(run)}")
             run.notes += upkeep.notes + self._ledger.notes()
-            self._next_step = upkeep.next_step
+            self._next_step = (
+                "see the failures" if session.testsfailed and not run.tests else upkeep.next_step
+            )
         if settings.policy.warn and any(result.violations for result in run.tests):
             run.notes.append("Nothing failed for its memory, because of --gpumem-warn.")
         self._write_reports(run)

@@ -26,22 +26,29 @@ class Honesty:
         self._first: dict[str, Incident] = {}
         self._of_fixtures: dict[str, dict[str, Incident]] = {}
         self.body: Body | None = None
+        self._armed = False
 
     def begin(self, fixtures: Iterable[str]) -> None:
         """A wider fixture's incidents are those of every test that uses it, not only of the first."""
         self._first, self.body = {}, None
         for name in fixtures:
-            self._first = {**self._of_fixtures.get(name, {}), **self._first}
-        dryrun.watch(self._on_incident)
+            if self._of_fixtures.get(name):
+                self._first = {**self._of_fixtures[name], **self._first}
+        self._arm()
 
-    def end(self) -> None:
-        self.body = None
+    def close(self) -> None:
         dryrun.watch(None)
+
+    def _arm(self) -> None:
+        """The runtime reports only the first incident of each kind."""
+        if not self._armed:
+            self._armed = True
+            dryrun.watch(self._on_incident)
 
     @contextmanager
     def in_wide_fixture(self, name: str) -> Iterator[None]:
         outer, self._first = self._first, {}
-        dryrun.watch(self._on_incident)
+        self._arm()
         try:
             yield
         finally:
@@ -49,8 +56,9 @@ class Honesty:
             self._first = {**self._first, **outer}
 
     def _on_incident(self, kind: str, call: str) -> None:
+        self._armed = False
         if kind == "read" and _is_printing():
-            dryrun.watch(self._on_incident)  # the runtime reports only the first read
+            self._arm()
         elif kind not in self._first:
             stack = users_stack(sys._getframe(), self._finder.is_users)
             place = (
@@ -66,10 +74,12 @@ class Honesty:
             return f"dry run: {unmodelled.call} is not modelled (reached {unmodelled.place})"
         about_memory = isinstance(error, GrowthError) or is_out_of_memory(error)
         if error is not None and not about_memory and (read := self._first.get("read")):
-            return (
-                f"dry run: failed after reading a value from the device {read.place}, where all values are 0"
-            )
+            return f"dry run: failed after reading a value from the device {read.place}, which computes none"
         return None
+
+    def ran_away(self) -> bool:
+        """Whether the runtime stopped a loop that a GPU would have ended, so that no figure means anything."""
+        return "unmodelled" in self._first and self._first["unmodelled"].call.startswith("A loop")
 
     def notes(self, body: Body) -> list[str]:
         notes = []
@@ -80,7 +90,7 @@ class Honesty:
                 for device, at in peaks.items()
             )
             when = "before the peak, which may differ on a GPU" if before else "after the peak"
-            notes.append(f"dry run: read zeros for real values, first {read.place}, {when}")
+            notes.append(f"dry run: read values that were never computed, first {read.place}, {when}")
         if "cudnn" in self._first:
             notes.append("dry run: used cuDNN, whose workspace is not modelled, so the peak is a lower bound")
         return notes

@@ -121,6 +121,8 @@ class Runner:
             self._excuse = excuse
             trial.result.judged = False
             trial.result.notes.append(excuse)
+            if self._honesty is not None and self._honesty.ran_away():
+                trial.abandon()
         elif error is not None:
             if is_out_of_memory(error):
                 self._explain_out_of_memory(item, trial)
@@ -233,7 +235,9 @@ class Runner:
             self._trial.body.close()
             self._trial = None
         if self._honesty is not None:
-            self._honesty.end()
+            self._honesty.body = None
 
     def pytest_unconfigure(self) -> None:
         self._drop_trial()
+        if self._honesty is not None:
+            self._honesty.close()

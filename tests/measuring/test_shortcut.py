@@ -82,7 +82,7 @@ def compare_both_ways():
     block(1000).record_stream(torch.cuda.Stream())
     block(10)
     body.stop()
-    assert body.recorder.tally() is None
+    assert body.recorder.mark_and_tally()[1] is None
     assert body.scope.figures()["cuda:0"].peak == 1000
     body.close()
 

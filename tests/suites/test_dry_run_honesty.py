@@ -99,6 +99,16 @@ def test_a_call_that_is_not_modelled_is_named(cuda, dry_run):
     assert "is not modelled (reached at test_it.py:5)" in note
 
 
+def test_a_loop_that_only_a_gpu_would_end_breaks_no_budget(cuda, dry_run):
+    cuda.write("""
+        @pytest.mark.gpumem(max_peak=100)
+        def test_it():
+            tokens = []
+            while not (block(1) == 1).item(): tokens.append(block(1))
+    """)
+    assert dry_run().expect(skipped=1).each("peak") == {"test_it": None}
+
+
 def test_any_other_failure_stays_a_failure(cuda, dry_run):
     cuda.write("""
         def test_shape():
