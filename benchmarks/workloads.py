@@ -41,7 +41,8 @@ def small_model_tests(count):
     return f"""{_HEAD}
 def step():
     model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8)).to(DEVICE)
-    nn.functional.mse_loss(model(torch.ones(4, 8, device=DEVICE)), torch.zeros(4, 8, device=DEVICE)).backward()
+    batch = torch.ones(4, 8, device=DEVICE)
+    nn.functional.mse_loss(model(batch), batch).backward()
 step()
 torch._C._cuda_clearCublasWorkspaces()
 @pytest.mark.parametrize("n", range({count}))

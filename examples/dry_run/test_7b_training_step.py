@@ -9,10 +9,6 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from pytest_gpumem import dryrun
-
-pytestmark = pytest.mark.skipif(dryrun.active() is None, reason="needs a dry run: add --gpumem-dry-run=h100")
-
 # The shape of Mistral 7B.
 VOCABULARY, WIDTH, HIDDEN, LAYERS = 32_000, 4096, 14_336, 32
 HEAD_WIDTH, QUERY_HEADS, KEY_HEADS = 128, 32, 8
@@ -76,6 +72,7 @@ class LanguageModel(nn.Module):
         return self.head(self.norm(x))
 
 
+@pytest.mark.skipif("not config.getoption('gpumem_dry_run')", reason="add --gpumem-dry-run=h100")
 @pytest.mark.gpumem(max_peak="58G")
 def test_training_step():
     # Build it on the device: 7 billion weights made on the CPU would need real memory.

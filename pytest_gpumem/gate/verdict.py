@@ -35,18 +35,18 @@ def used_devices(result: Result) -> dict[str, DeviceFigures]:
 
 
 def compare(result: Result, baseline: Entry) -> Iterator[Comparison]:
-    """The figures that both know, unless none has changed. A device that only one of them used has 0 in the other."""
+    """The figures that both know, unless none has changed. A device that one didn't use has 0 there."""
     unchanged = (result.peak, result.unreleased) == (baseline.peak, baseline.unreleased)
-    if unchanged and len(result.devices) < 2 and not baseline.devices and not result.regions:
-        return  # nearly every test, in nearly every run
-    allowance = parse_tolerance(result.tolerance).allowance
-    now = [
-        (name, DeviceEntry(each.peak or 0, each.unreleased)) for name, each in used_devices(result).items()
-    ]
-    if not result.devices and result.peak is not None:
-        now = [("", DeviceEntry(result.peak, result.unreleased))]
+    if result.peak is None or (
+        unchanged and len(result.devices) < 2 and not (baseline.devices or result.regions)
+    ):
+        return
+    allowance, devices = parse_tolerance(result.tolerance).allowance, used_devices(result)
+    now = [(name, DeviceEntry(each.peak or 0, each.unreleased)) for name, each in devices.items()]
+    if len(now) < 2:
+        now = [(next(iter(devices), ""), DeviceEntry(result.peak, result.unreleased))]
     stored = baseline.devices or [DeviceEntry(baseline.peak, baseline.unreleased)]
-    for used, before in zip_longest(now, stored) if result.peak is not None else ():
+    for used, before in zip_longest(now, stored):
         name, device = used or ("", DeviceEntry(0, 0))
         for figure in FIGURES:
             actual, was = getattr(device, figure), getattr(before or DeviceEntry(0, 0), figure)

@@ -74,7 +74,7 @@ class Honesty:
             return f"dry run: {unmodelled.call} is not modelled (reached {unmodelled.place})"
         about_memory = isinstance(error, GrowthError) or is_out_of_memory(error)
         if error is not None and not about_memory and (read := self._first.get("read")):
-            return f"dry run: failed after reading a value from the device {read.place}, which computes none"
+            return f"dry run: failed after reading a value from the device {read.place}; none is computed"
         return None
 
     def ran_away(self) -> bool:

@@ -1,5 +1,6 @@
 """What the terminal's table and the Markdown one both say."""
 
+import re
 from collections import Counter
 
 from pytest_gpumem.gate.results import Result, Run
@@ -9,21 +10,24 @@ HEADERS = ("test", "peak", "baseline", "change", "unreleased", "budget", "status
 
 _URGENCY = ("over-budget", "regressed", "unmeasured", "new", "improved", "ok")
 _SHOWN_NOTES = 10
+_PARTICULARS = re.compile(r"\S+:\d+|[\d.,]+ \w*B\b|\w+(?= is not modelled \()")
 
 
-def needs_attention(result: Result) -> bool:
-    return result.outcome == "failed" or result.status in _URGENCY[:3]
+def _is_failure(result: Result) -> bool:
+    """Also one that --gpumem-warn or an update let pass."""
+    return result.outcome == "failed" or bool(result.violations)
 
 
 def shown_results(run: Run, top: int) -> tuple[list[Result], int]:
-    """Failures first, then the `top` highest peaks (all for 0); and how many that leaves out."""
+    """All failures, then `top` unmeasured tests and the `top` highest peaks; and how many that leaves out."""
     results = sorted(run.tests, key=lambda result: (-(result.peak or 0), result.nodeid))
-    urgent = sorted(
-        filter(needs_attention, results), key=lambda r: (r.outcome != "failed", _URGENCY.index(r.status))
-    )
-    others = [result for result in results if not needs_attention(result)]
-    shown = [result for result in others if _has_figures(result)][:top] if top else others
-    return urgent + shown, len(others) - len(shown)
+    failures = [result for result in results if _is_failure(result)]
+    failures.sort(key=lambda result: (result.outcome != "failed", _URGENCY.index(result.status)))
+    others = [result for result in results if not _is_failure(result) and (not top or _has_figures(result))]
+    unmeasured = [result for result in others if result.status == "unmeasured"]
+    measured = [result for result in others if result.status != "unmeasured"]
+    shown = failures + unmeasured[: top or None] + measured[: top or None]
+    return shown, len(results) - len(shown)
 
 
 def _has_figures(result: Result) -> bool:
@@ -57,17 +61,18 @@ def _change(peak: int | None, baseline: int) -> str:
 
 
 def notes(run: Run) -> list[str]:
-    """Each of the tests' notes once, then the run's own."""
-    tests_by_note: dict[str, list[str]] = {}
-    for result in sorted(run.tests, key=lambda result: not needs_attention(result)):
-        for note in result.notes:
-            tests_by_note.setdefault(note.partition("\n")[0], []).append(result.name)
-    lines = [
-        f"{names[0]}{f' and {len(names) - 1} more' if names[1:] else ''}: {note}"
-        for note, names in list(tests_by_note.items())[:_SHOWN_NOTES]
-    ]
-    if len(tests_by_note) > _SHOWN_NOTES:
-        lines.append(f"{len(tests_by_note) - _SHOWN_NOTES} more notes are in the report of --gpumem-json.")
+    """One example of each kind of note that tests have, then the run's own."""
+    by_kind: dict[str, list[str]] = {}
+    for result in sorted(run.tests, key=lambda result: not _is_failure(result)):
+        # Of a test that didn't run to its end, only the reason matters.
+        for note in result.notes if result.judged else result.notes[:1]:
+            text = note.partition("\n")[0]
+            by_kind.setdefault(_PARTICULARS.sub("", text), []).append(f"{result.name}: {text}")
+    lines = [f"{first} (and {len(rest)} like it)" if rest else first for first, *rest in by_kind.values()]
+    if len(lines) > _SHOWN_NOTES:
+        lines[_SHOWN_NOTES:] = [
+            f"{len(lines) - _SHOWN_NOTES} more kinds of note are in --gpumem-json's report."
+        ]
     return lines + run.notes
 
 

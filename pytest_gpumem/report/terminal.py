@@ -47,8 +47,7 @@ def _table(results: list[Result], width: int) -> list[Line]:
         disable_numparse=True,
     ).split("\n")
     room = width - max(map(len, figures)) - 1
-    fits = all(_width(printable(result.nodeid)) <= room for result in results)
-    names = [overview.HEADERS[0], *(_name(result, room, whole=fits) for result in results)]
+    names = [overview.HEADERS[0], *_names(results, room)]
     room = min(room, max(map(_width, names)) + 1)
     texts = [f"{name}{' ' * (room - _width(name))} {rest}" for name, rest in zip(names, figures, strict=True)]
     return [
@@ -57,20 +56,23 @@ def _table(results: list[Result], width: int) -> list[Line]:
     ]
 
 
-def _name(result: Result, room: int, *, whole: bool) -> str:
-    """The longest form that fits. The middle goes last, since parameters at the end tell tests apart."""
-    in_file = f"{(result.path or '').rpartition('/')[2]}::{result.name}".removeprefix("::")
-    function, bracket, parameters = result.name.partition("[")
-    forms = (
-        [result.nodeid]
-        if whole
-        else [in_file, result.name, function.rpartition("::")[2] + bracket + parameters]
-    )
-    for name in map(printable, forms):
-        if _width(name) <= room:
-            return name
-    keep = room - 2
-    while _width(short := f"{name[: keep - keep // 3]}..{name[len(name) - keep // 3 :]}") > room:
+def _names(results: list[Result], room: int) -> list[str]:
+    """The longest form in which all fit."""
+    in_file = [f"{(each.path or '').rpartition('/')[2]}::{each.name}".removeprefix("::") for each in results]
+    for form in ([result.nodeid for result in results], in_file):
+        if all(_width(printable(name)) <= room for name in form):
+            return list(map(printable, form))
+    return [_shortened(printable(result.name), room) for result in results]
+
+
+def _shortened(name: str, room: int) -> str:
+    """The class goes first, and then the middle, since parameters at the end tell tests apart."""
+    if _width(name) > room:
+        function, bracket, parameters = name.partition("[")
+        name = function.rpartition("::")[2] + bracket + parameters
+    short, keep = name, room - 2
+    while _width(short) > room:
+        short = f"{name[: keep - keep // 3]}..{name[len(name) - keep // 3 :]}"
         keep -= 1
     return short
 

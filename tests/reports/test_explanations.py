@@ -76,14 +76,15 @@ def test_it_says_so_when_no_holder_is_found(best, monkeypatch):
     assert "no holder was found" in output
 
 
-def test_a_first_use_cache_gets_an_ignore_line_that_works(best):
-    source = """
-        import functools
-        @functools.cache
-        def freqs(): return torch.ones(100, device=DEVICE)
-        {}
-        def test_it(): freqs()
-    """
+@pytest.mark.parametrize(
+    "cache",
+    [
+        "import functools\n@functools.cache\ndef freqs(): return torch.ones(100, device=DEVICE)",
+        "TABLE = torch.ones(9)\ndef freqs(): global TABLE; TABLE = TABLE.to(DEVICE, torch.float64)",
+    ],
+)
+def test_a_first_use_cache_gets_an_ignore_line_that_works(best, cache):
+    source = cache + "\n{}\ndef test_it(): freqs()"
     best.write(source.format(""))
     output = best.gate("--gpumem-max-leak=0").expect(passed=1, errors=1).output
     (marker,) = {line.strip() for line in output.splitlines() if "ignore=" in line}

@@ -35,6 +35,22 @@ def test_failures_come_first_and_top_limits_only_the_rest(best):
     assert len(section(best.gate("--gpumem-top=0"))) == 6
 
 
+def test_hundreds_of_unmeasured_tests_do_not_bury_the_rest():
+    notes = ([f"dry run: failed after reading a value at lib.py:{n}", "beside the point"] for n in range(200))
+    tests = [
+        result(f"test_{n}", status="unmeasured", judged=False, notes=each) for n, each in enumerate(notes)
+    ]
+    run = Run(platform="cpu", torch="", tests=[*tests, result("test_fine", peak=1, notes=["used cuDNN"])])
+    lines = [line.text for line in summary_lines(run, 3, 120)]
+    assert "test_fine" in lines[4]
+    assert lines[5:] == [
+        "... and 197 more (--gpumem-top=0 shows all)",
+        "test_0: dry run: failed after reading a value at lib.py:0 (and 199 like it)",
+        "test_fine: used cuDNN",
+        "200 unmeasured, 1 ok on cpu; see the notes",
+    ]
+
+
 def test_it_is_coloured_as_pytest_is(best):
     best.write(
         "@pytest.mark.gpumem(max_peak=1)\n@pytest.mark.parametrize('n', [1, 2])\ndef test_it(n): block(n)"

@@ -1,0 +1,61 @@
+"""Files from a release must open, whole, in every later one. Never edit the samples."""
+
+import json
+from pathlib import Path
+
+import msgspec
+import yaml
+
+from pytest_gpumem.analysis.picture import Picture
+from pytest_gpumem.cli import main
+from pytest_gpumem.gate.baselines.reading import read_baseline
+from pytest_gpumem.gate.baselines.writing import render
+from pytest_gpumem.gate.results import DeviceEntry, Entry, Peak
+
+HERE = Path(__file__).parent
+REPORT = str(HERE / "report-1.json")
+
+
+def test_baseline_format_1():
+    file = read_baseline((HERE / "baseline-1.yaml").read_bytes(), "baseline-1.yaml")
+    assert (file.torch, file.threads) == ("2.14.1", 2)
+    assert file.entries == {
+        "TestBlock::test_step[small]": Entry(
+            peak=120 << 20,
+            unreleased=4096,
+            unreleased_count=1,
+            peak_sites={"mylib/block.py::forward": 96 << 20},
+            unreleased_sites={"mylib/rope.py::cached_freqs": 4096},
+            regions={"forward/attention": Peak(64 << 20)},
+            devices=[DeviceEntry(120 << 20, 4096), DeviceEntry(8 << 20, 0)],
+        ),
+        "test_awkward[a: b #c]": Entry(1, None, None),
+    }
+    assert render(file.entries, file.torch, file.threads) == file.text
+
+
+def is_within(old, new):
+    if isinstance(old, dict):
+        return all(key in new and is_within(value, new[key]) for key, value in old.items())
+    if isinstance(old, list):
+        return len(old) == len(new) and all(map(is_within, old, new))
+    return old == new
+
+
+def test_report_format_1_loses_nothing_and_still_has_its_pictures(capsys, tmp_path):
+    assert main(["report", REPORT, "--json", f"--html={tmp_path / 'page.html'}"]) == 1
+    saved = json.loads(Path(REPORT).read_text())
+    assert is_within(saved, json.loads(capsys.readouterr().out))
+    pictures = [msgspec.convert(test["detail"], Picture) for test in saved["tests"] if test["detail"]]
+    assert [list(picture.devices) for picture in pictures] == [["cuda:0"], ["cuda:0", "cuda:1"]]
+
+
+def test_report_format_1_can_be_accepted(tmp_path):
+    assert main(["accept", REPORT, f"--baselines={tmp_path}"]) == 0
+    entries = yaml.safe_load((tmp_path / "dryrun-sm90/test_model.yaml").read_text())["tests"]
+    assert list(entries) == ["test_regresses", "test_two_devices"]
+    assert (entries["test_regresses"]["unreleased"], entries["test_regresses"]["regions"]) == (
+        2 << 20,
+        {"forward": {"peak": 4 << 20}},
+    )
+    assert [device["peak"] for device in entries["test_two_devices"]["devices"]] == [50, 200]

@@ -1,0 +1,119 @@
+"""The docs' examples run, and what the docs name exists."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+import pytest_gpumem
+from pytest_gpumem.gate.baselines.reading import read_baseline
+from pytest_gpumem.plugin.options import OPTIONS
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+DISTRIBUTED = "import torch\nmodel = torch.nn.Linear(8, 8).cuda()\n{}\ndef test_it():\n"
+DISTRIBUTED += "    model(torch.ones(8, device='cuda')).sum().backward()"
+TRAIN = """
+import sys, torch
+torch.cuda.memory._record_memory_history(stacks="python")
+torch.ones(8, device="cuda"), torch.ones(8, device="cuda")
+torch.cuda.memory._dump_snapshot(sys.argv[1].partition("=")[2] + "/snapshot.pickle")
+"""
+# What each page's Python blocks take for granted.
+SURROUNDINGS = {
+    "README.md": "import pytest, torch\ndef train_step(): torch.ones(1, device=DEVICE)\n{}",
+    "docs/adopting.md": "{}",
+    "docs/reference.md": "{}\ndef test_it(): assert result.notes == []",
+    "docs/dry-run.md": DISTRIBUTED,
+    "docs/recorded-traces.md": "import subprocess, sys, pytest_gpumem\n{}",
+}
+
+
+def blocks(page, language):
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.MULTILINE | re.DOTALL
+    )
+
+
+def test_every_page_with_python_is_run():
+    assert {page.relative_to(ROOT).as_posix() for page in PAGES if blocks(page, "python")} == set(
+        SURROUNDINGS
+    )
+
+
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=[pytest.mark.cuda] * ("-" in page)) for page in SURROUNDINGS],
+)
+def test_python_examples_pass(best, page):
+    best.write(SURROUNDINGS[page].format("\n".join(blocks(page, "python"))))
+    (best.path / "train.py").write_text(TRAIN)
+    outcome = best.run(fresh=page == "docs/dry-run.md")
+    assert outcome.code == 0
+    assert set(outcome.each("outcome").values()) == {"passed"}
+
+
+def test_the_settings_and_the_baseline_are_read(best):
+    (best.path / "tox.ini").unlink()
+    best.pytester.makepyprojecttoml(*blocks("docs/adopting.md", "toml"))
+    best.write("def cached_freqs(): return torch.ones(9, device=DEVICE)", "rope.py")
+    best.write("import rope\ndef test_it(): rope.cached_freqs()")
+    assert best.run().each("peak") == {"test_it": 0}
+    (text,) = blocks("docs/baselines.md", "yaml")
+    assert read_baseline(text.encode(), "").entries["TestBlock::test_step[small]"].peak == 120 << 20
+
+
+@pytest.mark.cuda
+def test_the_ci_jobs_commands_write_their_artifacts(cuda):
+    github, gitlab = map(yaml.safe_load, blocks("docs/ci.md", "yaml"))
+    cuda.write("@pytest.mark.gpumem(max_peak=1)\ndef test_it(): block(1)")
+    for command in (github["jobs"]["gpumem"]["steps"][3]["run"], gitlab["gpumem"]["script"][1]):
+        arguments = shlex.split(command.replace("$GITHUB_STEP_SUMMARY", "summary.md"))[1:]
+        # This process has its GPU already.
+        cuda.run(*(each for each in arguments if "dry-run" not in each), report=False).expect(passed=1)
+        for name in gitlab["gpumem"]["artifacts"]["paths"]:
+            (cuda.path / name).unlink()
+    assert all((cuda.path / name).exists() for name in ("summary.md", "junit.xml"))
+
+
+@pytest.mark.parametrize(("plant", "shown_in"), [("regression", "README.md"), ("leak", "docs/failures.md")])
+def test_each_plant_fails_the_examples_as_the_docs_show(cpu, monkeypatch, plant, shown_in):
+    for folder in ("examples", "baselines"):
+        shutil.copytree(ROOT / folder, cpu.path / folder)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.delenv("LD_PRELOAD", raising=False)
+    monkeypatch.setenv("PLANT", plant)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    cpu.options = ["-p", "gpumem", "--gpumem"]
+    outcome = cpu.run("examples", report=False, fresh=True)
+    assert outcome.code == 1
+    source = (ROOT / "examples/tiny_gpt.py").read_text().splitlines()
+    (line,) = (number for number, text in enumerate(source, 1) if f"the planted {plant}" in text)
+    assert f"examples/tiny_gpt.py:{line}:" in outcome.output
+    shown = blocks("docs/failures.md", "text")[plant == "leak"] + blocks(shown_in, "text")[-1]
+    assert set(shown.splitlines()) - {"..."} <= set(outcome.output.splitlines())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_options_exist(page):
+    text = page.read_text("utf-8")
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text("utf-8").lower(), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings}
+    assert set(re.findall(r"--gpumem-[a-z-]+", text)) <= {option.flag for option in OPTIONS}
+
+
+def test_the_reference_has_the_whole_public_surface():
+    text = (ROOT / "docs/reference.md").read_text("utf-8")
+    names = [f"pytest_gpumem.{name}" for name in pytest_gpumem.__all__ if getattr(pytest_gpumem, name)]
+    names += [option.flag for option in OPTIONS] + [option.key for option in OPTIONS if option.has_ini_key]
+    for public in (pytest_gpumem.Measurement, pytest_gpumem.GpumemFixture):
+        names += [name for name in vars(public) if not name.startswith("_")]
+    assert [name for name in names if f"`{name}" not in text] == []
