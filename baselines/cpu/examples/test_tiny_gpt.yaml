@@ -1,5 +1,5 @@
 format: 1
-torch: 2.13.0
+torch: 2.14.1
 threads: 2
 tests:
   test_predict:

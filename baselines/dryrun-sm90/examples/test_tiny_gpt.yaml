@@ -1,0 +1,34 @@
+format: 1
+torch: 2.14.1
+tests:
+  test_predict:
+    peak: 4734976
+    unreleased: 0
+    unreleased_count: 0
+    peak_sites:
+      examples/tiny_gpt.py::forward: 4734976
+  test_regions:
+    peak: 23314432
+    unreleased: 0
+    unreleased_count: 0
+    peak_sites:
+      examples/tiny_gpt.py::forward: 14991360
+      examples/tiny_gpt.py::next_token_loss: 8323072
+    regions:
+      inference: {peak: 4734976}
+      training: {peak: 23314432}
+  test_steady_state:
+    peak: 30697472
+    unreleased: 0
+    unreleased_count: 0
+    peak_sites:
+      examples/tiny_gpt.py::forward: 14991360
+      examples/tiny_gpt.py::next_token_loss: 8323072
+      examples/tiny_gpt.py::train_step: 7383040
+  test_train_step:
+    peak: 23314432
+    unreleased: 0
+    unreleased_count: 0
+    peak_sites:
+      examples/tiny_gpt.py::forward: 14991360
+      examples/tiny_gpt.py::next_token_loss: 8323072
