@@ -13,7 +13,7 @@ from pytest_gpumem.trace import MemoryLog
 GARBAGE_NOTE = "the peak may vary: a garbage collection in the body freed"
 _OTHER_THREAD = "it began or ended on another thread, which the CPU profiler doesn't see"
 _UNSEEN_FREES = "unreleased is unknown: another thread may have freed what looks alive"
-_MOST_COLLECTIONS = 3
+_MOST_COLLECTIONS = 4
 
 
 class Scope:
@@ -75,11 +75,12 @@ class Scope:
             if self.has_survivors():
                 step()
                 self._catch_up()
-        # A full collection is slow, and what one frees can make more garbage.
+        # A full collection is slow. One that counts nothing may still have run a finalizer that lets go.
+        fruitless = 0
         for _ in range(_MOST_COLLECTIONS):
-            if not self.has_survivors() or not gc.collect():
-                break
-            self._catch_up()
+            if self.has_survivors() and fruitless < 2:
+                fruitless = 0 if gc.collect() else fruitless + 1
+                self._catch_up()
         if self.recorder.misses_frees and self.has_survivors():
             self._doubt_survivors()
 

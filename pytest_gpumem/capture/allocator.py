@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import torch
 
 from pytest_gpumem.capture import shortcut, workspaces
-from pytest_gpumem.capture.counters import Counters, lock
+from pytest_gpumem.capture.counters import Counters, cuda_has_started, lock
 from pytest_gpumem.capture.history import History
 from pytest_gpumem.capture.patches import intercept
 
@@ -49,7 +49,7 @@ class Allocator:
         intercept(torch.cuda.Stream, "__new__", self._on_stream)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._on_fork)
-        if torch.cuda.is_initialized():
+        if cuda_has_started():
             self._look_back()
         else:
             torch.cuda._lazy_call(self._on_cuda_started)

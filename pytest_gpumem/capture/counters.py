@@ -15,6 +15,11 @@ lock = threading.RLock()
 """Held while counters and history must agree."""
 
 
+def cuda_has_started() -> bool:
+    """Not `torch.cuda.is_initialized()`: a test that mocks that would blind us."""
+    return torch.cuda._initialized and not torch._C._cuda_isInBadFork()
+
+
 class Totals(NamedTuple):
     """Since the process began."""
 
@@ -86,6 +91,6 @@ class Counters:
 
     def _on_reset_totals(self, reset: Callable[[int], None], device: int) -> None:
         with lock:
-            totals = self.totals(device) if torch.cuda.is_initialized() else Totals(0, 0, 0)
+            totals = self.totals(device) if cuda_has_started() else Totals(0, 0, 0)
             reset(device)
             self._before_reset[device] = totals

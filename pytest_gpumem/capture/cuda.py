@@ -8,7 +8,7 @@ import torch
 
 from pytest_gpumem.capture import shortcut, workspaces
 from pytest_gpumem.capture.allocator import the_allocator
-from pytest_gpumem.capture.counters import Reading, lock
+from pytest_gpumem.capture.counters import Reading, cuda_has_started, lock
 from pytest_gpumem.capture.device_log import DeviceLog
 from pytest_gpumem.capture.history import why_no_history
 from pytest_gpumem.capture.patches import hide_from_compiler
@@ -50,7 +50,7 @@ class CudaRecorder(Recorder):
         """The count of others' resets at our own, while the counters may still stand in for events."""
         self._session: ProfilerSession | None = None
         self._allocator.listener = self
-        if torch.cuda.is_initialized():
+        if cuda_has_started():
             self.on_cuda_started()
         else:
             self.blind = why_no_history()

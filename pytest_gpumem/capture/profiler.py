@@ -48,8 +48,7 @@ class ProfilerSession:
         )
         scopes = set() if self._wishes.operators else {_profiler.RecordScope.USER_SCOPE}
         _quiet_kineto(config)
-        _autograd._prepare_profiler(config, activities)
-        _autograd._enable_profiler(config, activities, scopes)  # type: ignore[call-arg]
+        _enable(config, activities, scopes)
         self._usual_log_level, _log_level().value = _log_level().value, max(_log_level().value, _ERRORS_ONLY)
         self.running = True
         _running.add(self)
@@ -79,6 +78,13 @@ class ProfilerSession:
         self._on_displaced()
 
 
+def _enable(config: Any, activities: Any, scopes: Any) -> None:
+    # Looked up first: a profiler that is prepared and never enabled breaks every later one.
+    enable: Callable[..., None] = _autograd._enable_profiler
+    _autograd._prepare_profiler(config, activities)
+    enable(config, activities, scopes)
+
+
 _kineto_is_set_up = False
 
 
@@ -88,9 +94,7 @@ def _quiet_kineto(config: Any) -> None:
     if not _kineto_is_set_up and "KINETO_LOG_LEVEL" not in os.environ:
         os.environ["KINETO_LOG_LEVEL"] = "6"
         try:
-            activities = {_profiler.ProfilerActivity.CPU}
-            _autograd._prepare_profiler(config, activities)
-            _autograd._enable_profiler(config, activities)
+            _enable(config, {_profiler.ProfilerActivity.CPU}, set())
             _autograd._disable_profiler()
         finally:
             del os.environ["KINETO_LOG_LEVEL"]

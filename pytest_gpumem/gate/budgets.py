@@ -46,7 +46,7 @@ def parse_globs(value: object) -> tuple[str, ...]:
     if not isinstance(globs, list | tuple | set | frozenset) or not all(isinstance(g, str) for g in globs):
         raise GpumemError(f'{value!r} is not a list of sites. Write ["*/rope.py::cached_freqs"].')
     for glob in globs:
-        if "::" not in glob and not glob.endswith("*"):
+        if "::" not in glob and ("*" not in glob or glob.endswith(".py")):
             raise GpumemError(f"{glob!r} matches no site. Write path::function, as in '*/rope.py::*'.")
     return tuple(globs)
 

@@ -74,11 +74,11 @@ class Honesty:
             return f"dry run: {unmodelled.call} is not modelled (reached {unmodelled.place})"
         about_memory = isinstance(error, GrowthError) or is_out_of_memory(error)
         if error is not None and not about_memory and (read := self._first.get("read")):
-            return f"dry run: failed after reading a value from the device {read.place}; none is computed"
+            return f"dry run: failed after reading a value from the device {read.place}"
         return None
 
     def ran_away(self) -> bool:
-        """Whether the runtime stopped a loop that a GPU would have ended, so that no figure means anything."""
+        """Whether the runtime stopped a loop that a GPU would have ended. Then no figure is true."""
         return "unmodelled" in self._first and self._first["unmodelled"].call.startswith("A loop")
 
     def notes(self, body: Body) -> list[str]:

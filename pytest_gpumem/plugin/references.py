@@ -11,7 +11,7 @@ import pytest
 _HOLD_NO_TENSORS = (str, bytes, int, float, PurePath, pytest.FixtureRequest)
 
 
-def captured_log_records() -> list[list[logging.LogRecord]]:
+def _captured_log_records() -> list[list[logging.LogRecord]]:
     """The lists that pytest's handlers fill in this phase, and keep."""
     handlers: list[Any] = logging.getLogger().handlers
     return [handler.records for handler in handlers if type(handler).__name__ == "LogCaptureHandler"]
@@ -23,14 +23,21 @@ class Loan:
     Other plugins read `funcargs` in their report hooks, so its keys stay.
     """
 
-    def __init__(self, item: pytest.Item, log_records: list[list[logging.LogRecord]]) -> None:
+    def __init__(self, item: pytest.Item) -> None:
+        """Made as the body begins."""
         self._item = item
-        self._log_records = log_records
+        self._log_records = _captured_log_records()
+        # Before 8.2, pytest's own setUpClass fixture keeps the unittest instance of a class's first test.
+        case = vars(item).get("_testcase") if pytest.version_tuple < (8, 2) else None
+        self._attributes = {} if case is None else vars(case)
+        self._older_attributes = set(self._attributes)
         self._taken: dict[str, weakref.ref[object]] = {}
 
     def take(self) -> None:
-        for records in self._log_records:
+        for records in self._log_records + _captured_log_records():
             records.clear()
+        for name in self._attributes.keys() - self._older_attributes:
+            del self._attributes[name]
         values = getattr(self._item, "funcargs", None) or {}
         wide = _wide_fixtures(self._item)
         for name in [name for name in values if name not in wide]:

@@ -70,7 +70,7 @@ class Trial:
         self.failed_by_gate = False
         self.concluded = False
         self._traces: dict[str, str] | None = None
-        self._log_records = references.captured_log_records()
+        self._loan = references.Loan(item)
         ignore = tuple(dict.fromkeys(settings.limits.ignore + limits.ignore))
         wishes = Wishes(bench.finder.is_users, bool(ignore), settings.operators, machine.dry_run is None)
         self.body = Body(bench.kind, wishes, bench.finder, ignore)
@@ -91,9 +91,8 @@ class Trial:
     def judge_unreleased(self) -> None:
         """After the function-scoped fixtures are gone, and before any wider one is."""
         if not self.concluded:
-            loan = references.Loan(self._item, self._log_records + references.captured_log_records())
-            self.body.scope.settle(loan.take)
-            loan.give_back()
+            self.body.scope.settle(self._loan.take)
+            self._loan.give_back()
             self._conclude()
 
     def abandon(self) -> None:

@@ -249,6 +249,18 @@ def test_reading_history_imports_no_compiler_and_harms_no_reference_count(cuda):
     cuda.run(fresh=True).expect(passed=1)
 
 
+def test_a_fixture_that_mocks_cudas_state_does_not_blind_the_gate(cuda):
+    cuda.write("""
+        block(1)
+        @pytest.fixture
+        def mocked(monkeypatch):
+            for name in ("is_available", "is_initialized"):
+                monkeypatch.setattr(torch.cuda, name, lambda: False)
+        def test_it(mocked): block(10)
+    """)
+    assert cuda.run().each("peak") == {"test_it": 10}
+
+
 def test_running_out_of_memory_says_what_held_it(cuda):
     cuda.write("""
         kept = []

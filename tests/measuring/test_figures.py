@@ -112,6 +112,21 @@ def test_a_collection_that_frees_the_bodys_tensors_is_noted(project):
     )
 
 
+def test_garbage_that_takes_two_collections_is_not_unreleased(project):
+    project.write("""
+        import gc
+        class Lingering:
+            def __del__(self):
+                cycle = [self]  # new garbage, which keeps this object through one collection
+                cycle.append(cycle)
+        def test_it():
+            held = Lingering()
+            held.tensor, held.itself = block(10), held
+            gc.collect()
+    """)
+    assert project.run().each("unreleased") == {"test_it": 0}
+
+
 def test_the_backward_pass_takes_the_site_of_its_call(project):
     project.write("""
         def by_backward(x): x.sum().backward()

@@ -42,7 +42,7 @@ def _test(result: Result) -> dict[str, Any]:
     if result.detail is not None:
         try:
             test["picture"] = _packed(msgspec.to_builtins(msgspec.convert(result.detail, Picture)))
-        except ValueError as error:
+        except (msgspec.ValidationError, ValueError) as error:
             test["damage"] = str(error)
     return test
 
