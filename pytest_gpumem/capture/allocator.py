@@ -132,7 +132,8 @@ class Allocator:
 
 
 def _with_subclasses(kind: type) -> list[type]:
-    return [kind, *(each for child in kind.__subclasses__() for each in _with_subclasses(child))]
+    children: list[type] = kind.__subclasses__()
+    return [kind, *(each for child in children for each in _with_subclasses(child))]
 
 
 @functools.cache

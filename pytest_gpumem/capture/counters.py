@@ -17,7 +17,7 @@ lock = threading.RLock()
 
 def cuda_has_started() -> bool:
     """Not `torch.cuda.is_initialized()`: a test that mocks that would blind us."""
-    return torch.cuda._initialized and not torch._C._cuda_isInBadFork()
+    return torch.cuda._initialized and not torch.cuda._is_in_bad_fork()
 
 
 class Totals(NamedTuple):

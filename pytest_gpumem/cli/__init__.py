@@ -1,6 +1,7 @@
 """The `pytest-gpumem` command. Exit 0 is fine, 1 means that the gate failed, 2 is bad input or usage."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -21,6 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = parser.parse_args(argv)
     except SystemExit as stop:
         return int(stop.code or 0)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names in files can be in any script
     try:
         code: int = args.run(args)
         sys.stdout.flush()

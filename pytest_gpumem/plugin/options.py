@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import pytest
 
@@ -68,7 +68,8 @@ def add_options(parser: pytest.Parser) -> None:
         else:
             group.addoption(option.flag, metavar=option.metavar, help=text)
         if option.has_ini_key:
-            parser.addini(option.key, option.help, type=None if option.metavar else "bool", default=None)
+            kind: Literal["string", "bool"] = "string" if option.metavar else "bool"
+            parser.addini(option.key, option.help, kind, default=None)
 
 
 def check_arguments(args: Sequence[str], folder: Path) -> None:

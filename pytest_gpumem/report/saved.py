@@ -49,7 +49,7 @@ def read_report(path: Path) -> Run:
         raise GpumemError(f"{path} is not JSON, or is cut short{where}. {_REMEDY}") from None
     if not isinstance(plain, dict) or "format" not in plain or "tests" not in plain:
         raise GpumemError(f"{path} is not a gpumem report. {_REMEDY}")
-    if plain["format"] != REPORT_FORMAT:
+    if type(plain["format"]) is int and plain["format"] != REPORT_FORMAT:
         raise GpumemError(
             f"{path} has format {plain['format']!r:.20}, and this release reads {REPORT_FORMAT}. "
             "Upgrade pytest-gpumem."

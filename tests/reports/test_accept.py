@@ -144,3 +144,10 @@ def test_report_renders_shards_without_torch_or_pytest():
     assert done.returncode == 11
     assert "1 regressed, 1 new on cuda-sm90" in done.stdout
     assert all("test_bad" in Path(name).read_text() for name in ("r.md", "r.html"))
+
+
+def test_any_name_can_be_printed_in_an_ascii_locale():
+    command = [sys.executable, "-m", "pytest_gpumem", "report", save("r.json", {"nodeid": "t.py::測試"})]
+    done = subprocess.run(command, capture_output=True, env={**os.environ, "PYTHONIOENCODING": "ascii"})
+    assert done.returncode == 0
+    assert b"t.py::\\u6e2c" in done.stdout

@@ -27,6 +27,7 @@ AWKWARD = [
     "x" * 5000,
     "\u2028\x85\0",
     "1_0",
+    "a\u00a0b",
 ]
 
 NAMES = st.text(st.characters(exclude_categories=["Cs"]), max_size=12) | st.sampled_from(AWKWARD)
@@ -70,13 +71,14 @@ def test_an_edited_file_takes_any_change_and_keeps_its_comment(old, changes):
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         CLEAN.encode("utf-16-be"),
+        CLEAN.replace(" ", "\u00a0"),
         "---\n# by hand\n" + CLEAN.replace("\n", "  # why\n") + "...\n",
         CLEAN.replace("125829120", "120 MiB").replace("1000000", "1_000_000"),
         CLEAN.replace("125829120", "'120m'").replace("1000000", "1e6").rstrip(),
         CLEAN + "    note: the optimizer's state\n    regions:\n    devices: []\n",
         "tests: {test_é: {unreleased: 1.0e+6, peak: 125829120}}",
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_file_as_people_save_it_reads_as_the_clean_one(saved):
     assert read(saved).entries == {"test_é": Entry(120 << 20, 1_000_000)}

@@ -33,7 +33,7 @@ def read_baseline(data: bytes, name: str) -> BaselineFile:
         if len(data) > MAX_BYTES:
             raise BadBaseline(1, f"is over {format_size(MAX_BYTES)}. Restore it, or split the test file.")
         try:
-            text = decode(data)
+            text = decode(data).replace("\u00a0", " ")  # from a web page; we write it escaped
         except UnicodeDecodeError as error:
             line = data.count(b"\n", 0, error.start) + 1
             raise BadBaseline(line, "is not Unicode text. Save it as UTF-8.") from None
