@@ -1,5 +1,6 @@
 """Record CPU tensors through torch's profiler, which sees one thread and can't be shared."""
 
+import itertools
 import threading
 from array import array
 from collections.abc import Iterator
@@ -29,7 +30,8 @@ class CpuRecorder(Recorder):
         self._stacks: list[Stack] = []
         log = MemoryLog(self._sizes, self._addresses, self._times, self._stacks)
         super().__init__(Trace("cpu-profiler", {"cpu": log}), wishes)
-        self._markers: list[Mark | Stack] = []
+        self._markers: dict[int, Mark | Stack] = {}
+        self._marker_numbers = itertools.count()
         self._stack: Stack = ()
         self._moves = 0
         self._mapped: set[int] = set()
@@ -60,8 +62,9 @@ class CpuRecorder(Recorder):
     def _leave_marker(self, meaning: Mark | Stack) -> None:
         """An empty labelled range, which the profiler puts in order with the memory events."""
         if self._session.running and self._session.thread == threading.get_ident():
-            self._markers.append(meaning)
-            self._end_label(self._begin_label(f"{MARKER}{len(self._markers) - 1}"))
+            number = next(self._marker_numbers)  # a garbage collection may leave markers in between
+            self._markers[number] = meaning
+            self._end_label(self._begin_label(f"{MARKER}{number}"))
 
     def read(self) -> None:
         if self._session.thread != threading.get_ident():
@@ -77,8 +80,7 @@ class CpuRecorder(Recorder):
                     self._session.start()
 
     def _log(self, roots: list[Any]) -> None:
-        markers, self._markers = self._markers, []
-        found = 0
+        markers, self._markers = self._markers, {}
         for time, size, value in sorted(_flatten(roots, self._mapped), key=itemgetter(0)):
             if size:
                 self._sizes.append(size)
@@ -86,13 +88,12 @@ class CpuRecorder(Recorder):
                 self._times.append(time / 1000)
                 self._stacks.append(self._stack if size > 0 else ())
                 continue
-            found += 1
-            meaning = markers[value]
+            meaning = markers.pop(value)
             if isinstance(meaning, Mark):
                 meaning.positions = {"cpu": len(self._sizes)}
             else:
                 self._stack = meaning
-        if markers and (not found or (isinstance(markers[-1], Mark) and markers[-1].positions is None)):
+        if markers:  # the profiler lost them, and so events too
             self._go_blind()
 
     def stop_detail(self) -> None:
@@ -104,7 +105,7 @@ class CpuRecorder(Recorder):
 
 
 def _flatten(roots: list[Any], mapped: set[int]) -> Iterator[tuple[int, int, int]]:
-    """(time, size, address) for each CPU memory event, and (time, 0, index) for each marker.
+    """(time, size, address) for each CPU memory event, and (time, 0, number) for each marker.
 
     Mapped memory is left out: a DataLoader's workers allocate its batches, which arrive when they will.
     """

@@ -99,3 +99,21 @@ def test_misuse_says_what_to_do(best):
     output = best.run("--tb=line").expect(failed=3, errors=1).output
     for remedy in ("after the `with` block", "Pass `step`, not", "rounds is 0", "only in the body"):
         assert remedy in output
+
+
+def test_a_collection_at_any_moment_loses_no_region(project):
+    project.write("""
+        import gc
+        @pytest.mark.parametrize("threshold", [1, 2, 3, 5, 7])
+        def test_it(gpumem, threshold):
+            usual, parts = gc.get_threshold(), []
+            gc.set_threshold(threshold, 1_000_000)
+            try:
+                for size in range(1, 40):
+                    with gpumem.region("part") as part:
+                        parts.append(([block(size).shape, *([] for _ in range(size % 5))], part))
+            finally:
+                gc.set_threshold(*usual)
+            assert [part.peak for _, part in parts] == list(range(1, 40))
+    """)
+    project.run().expect(passed=5)
