@@ -6,6 +6,7 @@ With no GPU this is a dry run, where kernels cost nothing: the worst case for an
 
 import argparse
 import json
+import sys
 import tempfile
 import time
 from functools import partial
@@ -30,16 +31,16 @@ PROFILER = Contender("torch.profiler", peer="profiler")
 MEMRAY = Contender("pytest-memray", ("-p", "memray", "--memray"), needs="pytest_memray", slow=True)
 LEAK_CHECK = Contender("torch's leak check", peer="leak-check", needs="expecttest", slow=True)
 ALL = (GATE, REPORTING, HISTORY, PROFILER, MEMRAY, LEAK_CHECK)
-TURNS = 40
+TURNS, TURNS_OF_THE_SLOW = 20, 8
 
 ROWS = {
-    "small tests": (workloads.small_tests, 50, "cuda", ALL),
-    "small tests of a model": (workloads.small_model_tests, 25, "cuda", ALL),
-    "small, beside 1 tensor": (partial(workloads.small_tests_beside, 1), 50, "cuda", [GATE]),
-    "small, beside 5,000 tensors": (partial(workloads.small_tests_beside, 5000), 50, "cuda", [GATE]),
+    "small tests": (workloads.small_tests, 100, "cuda", ALL),
+    "small tests of a model": (workloads.small_model_tests, 50, "cuda", ALL),
+    "small, beside 1 tensor": (partial(workloads.small_tests_beside, 1), 100, "cuda", [GATE]),
+    "small, beside 5,000 tensors": (partial(workloads.small_tests_beside, 5000), 100, "cuda", [GATE]),
     "training": (workloads.training, 1, "cuda", ALL),
     "training, model in a fixture": (partial(workloads.training, model_in_fixture=True), 1, "cuda", [GATE]),
-    "no GPU work": (workloads.no_gpu_work, 100, "cuda", [GATE]),
+    "no GPU work": (workloads.no_gpu_work, 200, "cuda", [GATE]),
     "small tests, CPU": (workloads.small_tests, 25, "cpu", [GATE, PROFILER]),
     "training, CPU": (workloads.training, 1, "cpu", [GATE, PROFILER]),
 }
@@ -56,11 +57,12 @@ def table(names, contenders):
         with tempfile.TemporaryDirectory() as folder:
             race(folder, source, device, [UPDATING], tests_a_turn)
             chosen = [PLAIN, *(each for each in entered if each in contenders)]
-            timings = race(folder, source, device, chosen, tests_a_turn, TURNS)
+            timings = race(folder, source, device, chosen, tests_a_turn, TURNS_OF_THE_SLOW)
         seconds = {contender: timing.seconds_a_test for contender, timing in timings.items()}
         ratios = [f"{seconds[each] / seconds[PLAIN]:.2f}x" if each in seconds else "" for each in contenders]
         times = seconds[PLAIN], seconds[GATE] - seconds[PLAIN]
         rows.append([name, *(f"{each * 1e3:.2f} ms" for each in times), *ratios])
+        print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)
     print(
         tabulate(rows, ["workload", "a plain test", "we add", *(each.name for each in contenders)], "github")
     )

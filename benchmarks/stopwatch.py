@@ -4,7 +4,6 @@ import json
 import os
 import resource
 import time
-import unittest
 from pathlib import Path
 
 import pytest
@@ -74,7 +73,7 @@ elif PEER == "leak-check":
 
     @pytest.fixture(autouse=True)
     def leak_checked(request):
-        from torch.testing._internal.common_utils import CudaMemoryLeakCheck
+        from torch.testing._internal.common_utils import CudaMemoryLeakCheck, TestCase
 
-        with CudaMemoryLeakCheck(unittest.TestCase(), request.node.name):
+        with CudaMemoryLeakCheck(TestCase(), request.node.name):
             yield
