@@ -6,8 +6,8 @@ import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from pytest_gpumem.capture.patches import intercept
 from pytest_gpumem.capture.recorder import Wishes
 
 _ERRORS_ONLY = 2
+_STDERR = 2
 
 _running: "set[ProfilerSession]" = set()
 _labels: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -47,8 +48,11 @@ class ProfilerSession:
             _profiler.ProfilerState.KINETO, False, True, False, False, False, _profiler._ExperimentalConfig()
         )
         scopes = set() if self._wishes.operators else {_profiler.RecordScope.USER_SCOPE}
-        _quiet_kineto(config)
-        _enable(config, activities, scopes)
+        # Looked up first: a profiler that is prepared and never enabled breaks every later one.
+        enable: Callable[..., None] = _autograd._enable_profiler
+        with _kineto_silenced():
+            _autograd._prepare_profiler(config, activities)
+            enable(config, activities, scopes)
         self._usual_log_level, _log_level().value = _log_level().value, max(_log_level().value, _ERRORS_ONLY)
         self.running = True
         _running.add(self)
@@ -64,9 +68,10 @@ class ProfilerSession:
             self._on_displaced()
             return None
         _end_open_labels()
-        result = _autograd._disable_profiler()
+        with _kineto_silenced():
+            result = _autograd._disable_profiler()
         if self._wishes.operators:
-            with tempfile.TemporaryDirectory(prefix="gpumem-") as folder:
+            with tempfile.TemporaryDirectory(prefix="gpumem-") as folder, _kineto_silenced():
                 path = Path(folder, "operators.json")
                 result.save(str(path))
                 self._exports.append(path.read_bytes())
@@ -78,27 +83,18 @@ class ProfilerSession:
         self._on_displaced()
 
 
-def _enable(config: Any, activities: Any, scopes: Any) -> None:
-    # Looked up first: a profiler that is prepared and never enabled breaks every later one.
-    enable: Callable[..., None] = _autograd._enable_profiler
-    _autograd._prepare_profiler(config, activities)
-    enable(config, activities, scopes)
-
-
-_kineto_is_set_up = False
-
-
-def _quiet_kineto(config: Any) -> None:
-    """Kineto logs each start and stop into the test's output, unless told otherwise at its first use."""
-    global _kineto_is_set_up
-    if not _kineto_is_set_up and "KINETO_LOG_LEVEL" not in os.environ:
-        os.environ["KINETO_LOG_LEVEL"] = "6"
-        try:
-            _enable(config, {_profiler.ProfilerActivity.CPU}, set())
-            _autograd._disable_profiler()
-        finally:
-            del os.environ["KINETO_LOG_LEVEL"]
-    _kineto_is_set_up = True
+@contextmanager
+def _kineto_silenced() -> Iterator[None]:
+    """It logs each start and stop into the test's output, and its level can't be changed once it has run."""
+    with ExitStack() as undo:
+        with suppress(OSError):
+            usual = os.dup(_STDERR)
+            undo.callback(os.close, usual)
+            undo.callback(os.dup2, usual, _STDERR)
+            null = os.open(os.devnull, os.O_WRONLY)
+            undo.callback(os.close, null)
+            os.dup2(null, _STDERR)
+        yield
 
 
 @functools.cache

@@ -167,7 +167,7 @@ def test_the_package_under_test_is_the_users_even_when_installed(project, monkey
 
 def test_no_body_runs_twice_and_nothing_is_printed_into_it(project):
     project.write("""
-        import threading
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]): pass
         runs, older = [], [block(10) for _ in range(2000)]
         @pytest.mark.gpumem(max_peak=1)
         def test_fails_the_gate(): runs.append(block(10).shape)
