@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch._C import _autograd, _profiler
 
+from pytest_gpumem.capture.counters import cuda_has_started
 from pytest_gpumem.capture.patches import intercept
 from pytest_gpumem.capture.recorder import Wishes
 
@@ -41,7 +42,7 @@ class ProfilerSession:
             self._on_displaced()
             return
         activities = {_profiler.ProfilerActivity.CPU}
-        if self._wishes.device_activity and torch.cuda.is_initialized():
+        if self._wishes.device_activity and cuda_has_started():
             activities |= _autograd._supported_activities() & {_profiler.ProfilerActivity.CUDA}
         # The high-level profiler imports dynamo, and can't leave operators out.
         config = _profiler.ProfilerConfig(

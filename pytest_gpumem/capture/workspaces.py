@@ -30,12 +30,17 @@ def current_sizes() -> set[int]:
         parts = re.findall(r":(\d+):(\d+)", os.environ.get(f"{library}_WORKSPACE_CONFIG", ""))
         sizes.add(sum(int(size) * int(count) for size, count in parts) << 10)
     if not any(sizes):
-        major = torch.cuda.get_device_capability()[0]
+        major = _major_capability()
         sizes.update(_ROCM if torch.version.hip else [_FROM_SM90 if major >= 9 else _DEFAULT])
     for library in ("CUBLASLT", "HIPBLASLT"):
         setting = os.environ.get(f"{library}_WORKSPACE_SIZE", "")
         sizes.add(int(setting) << 10 if setting.isdecimal() else _LT)
     return sizes - {0}
+
+
+def _major_capability() -> int:
+    """Not `torch.cuda.get_device_capability()`: tests mock that, and what it calls."""
+    return int(vars(torch.cuda)["_get_device_properties"](torch._C._cuda_getDevice()).major)
 
 
 def restore(device: int, *, backward: bool) -> None:

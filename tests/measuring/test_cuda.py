@@ -249,16 +249,25 @@ def test_reading_history_imports_no_compiler_and_harms_no_reference_count(cuda):
     cuda.run(fresh=True).expect(passed=1)
 
 
-def test_a_fixture_that_mocks_cudas_state_does_not_blind_the_gate(cuda):
+@pytest.mark.parametrize("options", [(), ("--gpumem-ops",)], ids=["plain", "ops"])
+def test_a_fixture_that_mocks_cudas_state_does_not_blind_the_gate(cuda, options):
     cuda.write("""
         block(1)
         @pytest.fixture
         def mocked(monkeypatch):
             for name in ("is_available", "is_initialized"):
                 monkeypatch.setattr(torch.cuda, name, lambda: False)
+            for name in ("device_count", "current_device", "get_device_capability", "get_device_properties"):
+                monkeypatch.setattr(torch.cuda, name, lambda *_: 0)
         def test_it(mocked): block(10)
+        def test_with_a_workspace(mocked):
+            torch._C._cuda_clearCublasWorkspaces()
+            x = torch.ones(8, 8, device="cuda")
+            x @ x
     """)
-    assert cuda.run().each("peak") == {"test_it": 10}
+    outcome = cuda.run(*options)
+    assert outcome.each("peak") == {"test_it": 10, "test_with_a_workspace": 2 * 8 * 8 * 4}
+    assert set(outcome.each("unreleased").values()) == {0}
 
 
 def test_running_out_of_memory_says_what_held_it(cuda):
