@@ -101,7 +101,7 @@ class Project:
         extra = ["--gpumem-json=report.json", "--gpumem-platform=here"] if report else []
         run = self.pytester.runpytest_subprocess if fresh else self.pytester.runpytest_inprocess
         result = run(*self.options, *extra, *args)
-        return Outcome(result, json.loads(path.read_text()) if path.exists() else None)
+        return Outcome(result, json.loads(path.read_text("utf-8")) if path.exists() else None)
 
     def gate(self, *args, **options):
         """With baselines and no report, as most runs are."""

@@ -18,7 +18,7 @@ def run_example(gpu, folder):
     environment = dryrun.child_environment(dryrun.parse_machine(gpu))
     command = [sys.executable, "-m", "pytest", str(EXAMPLE), *options]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    return result, json.loads((folder / "report.json").read_text())
+    return result, json.loads((folder / "report.json").read_text("utf-8"))
 
 
 def test_it_passes_on_an_h100_with_weights_gradients_and_two_moments(tmp_path):

@@ -177,7 +177,7 @@ def test_a_caller_that_is_not_torch_gets_a_status(reports):
 
 
 def test_no_function_of_cudas_runtime_or_cublas_is_left_to_run_on_a_made_up_handle():
-    mapped = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
+    mapped = {line.split()[-1] for line in Path("/proc/self/maps").read_text("utf-8").splitlines()}
     ours = library_functions(next(Path(path) for path in mapped if path.endswith("/libcuda.so.1")))
     for library, prefix in [("cudart", "cuda"), ("cublas", "cublas"), ("cusolver", "cusolver")]:
         theirs = {

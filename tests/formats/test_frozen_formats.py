@@ -44,7 +44,7 @@ def is_within(old, new):
 
 def test_report_format_1_loses_nothing_and_still_has_its_pictures(capsys, tmp_path):
     assert main(["report", REPORT, "--json", f"--html={tmp_path / 'page.html'}"]) == 1
-    saved = json.loads(Path(REPORT).read_text())
+    saved = json.loads(Path(REPORT).read_text("utf-8"))
     assert is_within(saved, json.loads(capsys.readouterr().out))
     pictures = [msgspec.convert(test["detail"], Picture) for test in saved["tests"] if test["detail"]]
     assert [list(picture.devices) for picture in pictures] == [["cuda:0"], ["cuda:0", "cuda:1"]]
@@ -52,7 +52,7 @@ def test_report_format_1_loses_nothing_and_still_has_its_pictures(capsys, tmp_pa
 
 def test_report_format_1_can_be_accepted(tmp_path):
     assert main(["accept", REPORT, f"--baselines={tmp_path}"]) == 0
-    entries = yaml.safe_load((tmp_path / "dryrun-sm90/test_model.yaml").read_text())["tests"]
+    entries = yaml.safe_load((tmp_path / "dryrun-sm90/test_model.yaml").read_text("utf-8"))["tests"]
     assert list(entries) == ["test_regresses", "test_two_devices"]
     assert (entries["test_regresses"]["unreleased"], entries["test_regresses"]["regions"]) == (
         2 << 20,

@@ -136,7 +136,7 @@ class TestPruning:
 
     @staticmethod
     def files(project):
-        return {path.name: path.read_text() for path in (project.path / "baselines").rglob("*.yaml")}
+        return {path.name: path.read_text("utf-8") for path in (project.path / "baselines").rglob("*.yaml")}
 
     def test_stale_and_skipped_are_counted_and_nothing_else_deletes(self, aged):
         before, output = self.files(aged), aged.gate("--gpumem-update").output
@@ -261,4 +261,4 @@ def test_a_damaged_file_stops_the_run_and_is_never_overwritten(best, arguments):
     outcome = best.gate(*arguments)
     assert outcome.code == pytest.ExitCode.USAGE_ERROR
     assert "baselines/here/test_it.yaml:3: this baseline has a merge conflict" in outcome.output
-    assert best.baseline_file().read_text() == damaged
+    assert best.baseline_file().read_text("utf-8") == damaged

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 CASES = Path(__file__).parent.parent / "cases"
-TRUTH = json.loads((CASES / "truth.json").read_text())
+TRUTH = json.loads((CASES / "truth.json").read_text("utf-8"))
 HOLDERS = {
     "hook_not_removed": r"the global \S*BACKBONE\.1\._forward_hooks.*through a hook",
     "lru_cache_method": r"the global \S*Detector\.grid.*head\.weight, through an lru_cache",
@@ -36,7 +36,7 @@ def test_each_bug_regresses_and_is_blamed_after_its_lines_have_moved(cases, monk
     files = copy(cases, "bugs")
     fixed = cases.run("--gpumem-update").expect(passed=len(TRUTH))
     for file in files:
-        file.write_text("# moved\n" * 7 + file.read_text())
+        file.write_text("# moved\n" * 7 + file.read_text("utf-8"))
     monkeypatch.setenv("CASE_BUGGY", "1")
     buggy = cases.run()
     assert buggy.code == 1

@@ -91,7 +91,7 @@ def test_each_plant_fails_the_examples_as_the_docs_show(cpu, monkeypatch, plant,
     cpu.options = ["-p", "gpumem", "--gpumem"]
     outcome = cpu.run("examples", report=False, fresh=True)
     assert outcome.code == 1
-    source = (ROOT / "examples/tiny_gpt.py").read_text().splitlines()
+    source = (ROOT / "examples/tiny_gpt.py").read_text("utf-8").splitlines()
     (line,) = (number for number, text in enumerate(source, 1) if f"the planted {plant}" in text)
     assert f"examples/tiny_gpt.py:{line}:" in outcome.output
     shown = blocks("docs/failures.md", "text")[plant == "leak"] + blocks(shown_in, "text")[-1]

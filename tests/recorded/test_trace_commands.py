@@ -152,7 +152,7 @@ def test_bad_usage(command, words, remedy):
 def test_a_timeline_has_the_kernels_arrow_and_reads_back(command, tmp_path):
     path = tmp_path / "new" / "timeline.json"
     assert command("timeline", STEP, "-o", path).code == 0
-    events = json.loads(path.read_text())["traceEvents"]
+    events = json.loads(path.read_text("utf-8"))["traceEvents"]
     (kernel,) = [event for event in events if event["name"] == "gemm"]
     assert [
         event["ph"] for event in events if (event["pid"], event.get("ts")) == (kernel["pid"], kernel["ts"])

@@ -40,7 +40,7 @@ def save(file, *tests, **head):
 
 
 def entries(platform="cuda-sm90"):
-    return yaml.safe_load(Path(f"baselines/{platform}/t.yaml").read_text())["tests"]
+    return yaml.safe_load(Path(f"baselines/{platform}/t.yaml").read_text("utf-8"))["tests"]
 
 
 def test_a_failed_jobs_report_gives_what_an_update_would_have(best):
@@ -128,7 +128,7 @@ def test_a_bad_report_exits_2_with_its_name(capsys, command, content, message):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_report_saved_by_windows_with_unknown_keys_is_read(encoding):
     file = Path(save("r.json", {"later": 1}, later=[]))
-    file.write_text(file.read_text(), encoding=encoding)
+    file.write_text(file.read_text("utf-8"), encoding=encoding)
     assert main(["accept", "r.json"]) == 0
     assert entries()["test"]["peak"] == 1
 
@@ -143,7 +143,7 @@ def test_report_renders_shards_without_torch_or_pytest():
     done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)
     assert done.returncode == 11
     assert "1 regressed, 1 new on cuda-sm90" in done.stdout
-    assert all("test_bad" in Path(name).read_text() for name in ("r.md", "r.html"))
+    assert all("test_bad" in Path(name).read_text("utf-8") for name in ("r.md", "r.html"))
 
 
 def test_any_name_can_be_printed_in_an_ascii_locale():

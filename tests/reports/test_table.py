@@ -93,7 +93,7 @@ def test_markdown_appends(best):
     summary = best.path / "summary.md"
     summary.write_text("an earlier step")
     best.gate("--gpumem-markdown=summary.md")
-    text = summary.read_text()
+    text = summary.read_text("utf-8")
     assert text.startswith("an earlier step\n### gpumem")
     assert "| 2 B | - | - | 0 B | 1 B | **over-budget** |" in text
     assert "test_it.py:4: 2 B" in text

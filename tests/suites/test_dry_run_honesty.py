@@ -35,8 +35,9 @@ def test_the_option_alone_is_a_gate_on_a_platform_of_its_own(cuda, monkeypatch):
     outcome = cuda.run(*reports, report=False, fresh=True).expect(failed=1)
     assert outcome.report["dry_run"] == "l4"
     assert "pytest --gpumem-update --gpumem-dry-run=l4 test_it.py::test_it" in outcome.output
-    assert "gpumem_dry_run" in (cuda.path / "r.xml").read_text()
-    for text in (outcome.output, *((cuda.path / name).read_text().lower() for name in ("r.md", "r.html"))):
+    assert "gpumem_dry_run" in (cuda.path / "r.xml").read_text("utf-8")
+    pages = [(cuda.path / name).read_text("utf-8").lower() for name in ("r.md", "r.html")]
+    for text in (outcome.output, *pages):
         assert "dry run" in text
 
 
