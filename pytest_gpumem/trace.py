@@ -28,6 +28,10 @@ class Reservation(NamedTuple):
     size: int
 
 
+POOL_SIGNS = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
+"""The actions in torch's allocator history that are Reservations."""
+
+
 class OutOfMemory(NamedTuple):
     """A request that failed after `position` memory events."""
 

@@ -6,13 +6,12 @@ from pytest_gpumem.analysis.profile import TEST_FIGURES, Profile, Window, combin
 from pytest_gpumem.api.body import Body
 from pytest_gpumem.api.scope import Scope
 from pytest_gpumem.capture.recorder import MARKER
-from pytest_gpumem.gate.blame import blame, stored_sites
+from pytest_gpumem.gate.blame import STORED_SITES, blame, stored_sites
 from pytest_gpumem.gate.results import Blame, DeviceFigures, Holder, Peak, Result
 from pytest_gpumem.gate.verdict import find_violations
 from pytest_gpumem.trace import Trace
 
 _HOLDERS_SOUGHT = 3
-_KEPT_SITES = 10
 
 
 def take_figures(result: Result, body: Body, *, settled: bool) -> None:
@@ -25,7 +24,7 @@ def take_figures(result: Result, body: Body, *, settled: bool) -> None:
         result.devices = {name: DeviceFigures(**vars(figures)) for name, figures in devices.items()}
     region_devices = {}
     for name, scope in _highest_regions(body).items():
-        result.regions[name] = Peak(_peak(scope))
+        result.regions[name] = Peak(scope.total().peak)
         if scope.profiles():
             region_devices[name] = _highest(scope.profiles())
     for name, _, budget in body.regions:
@@ -48,8 +47,8 @@ def take_sites(result: Result, body: Body) -> None:
     all_unreleased = sorted(
         (site for sites in unreleased.values() for site in sites), key=lambda site: -site.size
     )
-    result.peak_blame = at_peak[_highest(profiles)][:_KEPT_SITES]
-    result.unreleased_blame = all_unreleased[:_KEPT_SITES]
+    result.peak_blame = at_peak[_highest(profiles)][:STORED_SITES]
+    result.unreleased_blame = all_unreleased[:STORED_SITES]
     result.peak_sites, result.unreleased_sites = stored_sites(result.peak_blame), stored_sites(all_unreleased)
     regions = _highest_regions(body)
     for violation in result.violations:
@@ -122,11 +121,6 @@ def take_picture(result: Result, body: Body) -> None:
     result.detail = describe(finished_trace(body), profiles, body.scope.finder, regions)
 
 
-def _peak(scope: Scope) -> int | None:
-    devices = scope.figures()
-    return None if devices is None else combine(devices.values()).peak
-
-
 def _highest(profiles: Mapping[str, Profile]) -> str:
     return max(profiles, key=lambda device: profiles[device].figures.peak or 0)
 
@@ -135,7 +129,7 @@ def _highest_regions(body: Body) -> dict[str, Scope]:
     """Of each name, the use with the highest peak, or else one whose peak is unknown."""
     highest: dict[str, tuple[float, Scope]] = {}
     for name, scope, _ in body.regions:
-        peak = _peak(scope)
+        peak = scope.total().peak
         height = float("inf") if peak is None else peak
         if name not in highest or height > highest[name][0]:
             highest[name] = height, scope

@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Callable
 
-from pytest_gpumem.analysis.profile import combine
 from pytest_gpumem.api.scope import Scope
 from pytest_gpumem.errors import GpumemError
 from pytest_gpumem.gate.blame import blame
@@ -55,6 +54,6 @@ def find_growth(step: Callable[[], object], warmup: int, rounds: int, body: Scop
 def _growth(scope: Scope) -> int | None:
     """What a round added, net of what it replaced, on the devices where that is positive."""
     devices = scope.figures()
-    if devices is None or combine(devices.values()).unreleased is None:
+    if devices is None or scope.total().unreleased is None:
         return None
     return sum(max(0, (each.unreleased or 0) - (each.earlier_freed or 0)) for each in devices.values())

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
-from pytest_gpumem.analysis.profile import Figures, combine
+from pytest_gpumem.analysis.profile import Figures
 from pytest_gpumem.api.project import finder_for
 from pytest_gpumem.api.scope import Scope
 from pytest_gpumem.capture import sharing
@@ -28,41 +28,37 @@ class Measurement:
             raise GpumemError("These figures aren't known yet. Read them after the `with` block.")
         return scope
 
-    def _combined(self) -> Figures:
-        devices = self._closed().figures()
-        return Figures() if devices is None else combine(devices.values())
-
     @property
     def peak(self) -> int | None:
         """The most that the block's own allocations held at one time, on its highest device."""
-        return self._combined().peak
+        return self._closed().total().peak
 
     @property
     def unreleased(self) -> int | None:
         """What the block allocated and was still alive at its end."""
-        return self._combined().unreleased
+        return self._closed().total().unreleased
 
     @property
     def unreleased_count(self) -> int | None:
-        return self._combined().unreleased_count
+        return self._closed().total().unreleased_count
 
     @property
     def allocations(self) -> int | None:
-        return self._combined().allocations
+        return self._closed().total().allocations
 
     @property
     def earlier_freed(self) -> int | None:
         """What the block freed of memory from before it."""
-        return self._combined().earlier_freed
+        return self._closed().total().earlier_freed
 
     @property
     def earlier_freed_count(self) -> int | None:
-        return self._combined().earlier_freed_count
+        return self._closed().total().earlier_freed_count
 
     @property
     def workspace(self) -> int | None:
         """Lasting cuBLAS workspaces that the block happened to create."""
-        return self._combined().workspace
+        return self._closed().total().workspace
 
     @property
     def devices(self) -> dict[str, Figures]:
@@ -72,7 +68,6 @@ class Measurement:
     @property
     def notes(self) -> list[str]:
         """Why a figure is unknown, partial or approximate."""
-        self._combined()
         return self._closed().notes()
 
     def __repr__(self) -> str:

@@ -4,13 +4,13 @@ import gc
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from pytest_gpumem.analysis.profile import Figures, Profile, Window, profile_log
+from pytest_gpumem.analysis.profile import Figures, Profile, Window, combine, profile_log
 from pytest_gpumem.analysis.sites import SiteFinder, matches_any
 from pytest_gpumem.capture.recorder import Mark, Recorder, Stretch, Tally
 from pytest_gpumem.sizes import format_size
 from pytest_gpumem.trace import MemoryLog
 
-GARBAGE_NOTE = "the peak may vary: a garbage collection in the body freed"
+_GARBAGE_NOTE = "the peak may vary: a garbage collection in the body freed"
 _OTHER_THREAD = "it began or ended on another thread, which the CPU profiler doesn't see"
 _UNSEEN_FREES = "unreleased is unknown: another thread may have freed what looks alive"
 _MOST_COLLECTIONS = 4
@@ -49,6 +49,11 @@ class Scope:
         profiles = self.profiles()
         return None if self._blind else {name: profile.figures for name, profile in profiles.items()}
 
+    def total(self) -> Figures:
+        """Over all devices. Each figure is None if nothing is known."""
+        devices = self.figures()
+        return Figures() if devices is None else combine(devices.values())
+
     def profiles(self) -> dict[str, Profile]:
         """Each device that was used, with the events behind its figures."""
         if self._profiles is None:
@@ -62,6 +67,7 @@ class Scope:
         return self._profiles
 
     def notes(self) -> list[str]:
+        self.figures()  # which finds out what there is to note
         if self._blind:
             return [f"not measured: {self._blind}"]
         return [*self.recorder.trace.notes, *self._notes]
@@ -154,7 +160,7 @@ class Scope:
             if frees and pairing is not None:
                 freed += sum(log.sizes[i] for i in profile.counted() if pairing.freed_at(i) in frees)
         if freed:
-            self._notes.append(f"{GARBAGE_NOTE} {format_size(freed)} that reference cycles held")
+            self._notes.append(f"{_GARBAGE_NOTE} {format_size(freed)} that reference cycles held")
 
 
 def _from_tally(tally: Tally) -> Figures:

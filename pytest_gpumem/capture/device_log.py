@@ -7,9 +7,7 @@ from itertools import compress, count
 from pytest_gpumem.capture.counters import Stats, Totals
 from pytest_gpumem.capture.history import Entry
 from pytest_gpumem.capture.stacks import LazyStacks
-from pytest_gpumem.trace import MemoryLog, OutOfMemory, Reservation
-
-_RESERVING = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
+from pytest_gpumem.trace import POOL_SIGNS, MemoryLog, OutOfMemory, Reservation
 
 
 class DeviceLog:
@@ -65,7 +63,7 @@ class DeviceLog:
         return True
 
     def _append_other(self, entry: Entry, position: int, maybe_seen: bool) -> None:
-        sign = _RESERVING.get(entry["action"])
+        sign = POOL_SIGNS.get(entry["action"])
         if sign is not None:
             reservation = Reservation(position, sign * entry["size"])
             if not (maybe_seen and (sign < 0 or reservation in self.log.reservations[-8:])):

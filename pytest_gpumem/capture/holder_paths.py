@@ -5,7 +5,7 @@ import gc
 import re
 from collections import deque
 from itertools import pairwise
-from types import CellType, FrameType, FunctionType, MethodType
+from types import CellType, FrameType, FunctionType, MethodType, TracebackType
 from typing import Any
 
 from pytest_gpumem.capture import tensors
@@ -68,13 +68,9 @@ def _edge(parent: Any, child: object, parent_is_attributes: bool) -> str:
             return f".{name}"
     if issubclass(kind, BaseException) and child is parent.__traceback__:
         return ".__traceback__"
-    return (
-        ".<cache>"
-        if kind is _LRU_CACHE
-        else ""
-        if kind is CellType or kind.__name__ == "traceback"
-        else _slot(parent, child)
-    )
+    if kind is _LRU_CACHE:
+        return ".<cache>"
+    return "" if kind is CellType or kind is TracebackType else _slot(parent, child)
 
 
 def _slot(parent: object, child: object) -> str:

@@ -35,7 +35,7 @@ def ratcheted(result: Result, stored: Entry | None) -> Entry | None:
     # A test that allocated nothing has more likely gone blind than become free.
     if result.allocations == 0 or any(each.regressed for each in compare(result, stored)):
         return None
-    before = stored.devices or [DeviceEntry(stored.peak, stored.unreleased)]
+    before = stored.each_device()
     return replace(
         entry,
         peak=min(entry.peak, stored.peak),

@@ -31,6 +31,9 @@ class Entry(Struct):
     devices: list[DeviceEntry] = []
     """Only with several, in order of index."""
 
+    def each_device(self) -> list[DeviceEntry]:
+        return self.devices or [DeviceEntry(self.peak, self.unreleased)]
+
 
 class DeviceFigures(Struct):
     peak: Size | None = None

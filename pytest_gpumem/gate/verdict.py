@@ -45,8 +45,7 @@ def compare(result: Result, baseline: Entry) -> Iterator[Comparison]:
     now = [(name, DeviceEntry(each.peak or 0, each.unreleased)) for name, each in devices.items()]
     if len(now) < 2:
         now = [(next(iter(devices), ""), DeviceEntry(result.peak, result.unreleased))]
-    stored = baseline.devices or [DeviceEntry(baseline.peak, baseline.unreleased)]
-    for used, before in zip_longest(now, stored):
+    for used, before in zip_longest(now, baseline.each_device()):
         name, device = used or ("", DeviceEntry(0, 0))
         for figure in FIGURES:
             actual, was = getattr(device, figure), getattr(before or DeviceEntry(0, 0), figure)

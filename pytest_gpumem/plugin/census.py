@@ -20,7 +20,7 @@ class Census:
 
     def whole_files(self) -> dict[str, list[str]]:
         """All the tests' names, for each file that was collected whole."""
-        if self._config.getoption("lf", False) or any("::" in str(arg) for arg in self._config.args):
+        if self._config.getoption("lf", False) or self._given_node_ids():
             return {}
         return {path: names for path, names in self._names.items() if path not in self._doubtful}
 
@@ -28,9 +28,12 @@ class Census:
         for key, flag in _SELECTING.items():
             if self._config.getoption(key, None):
                 return f"{flag} selected some tests"
-        if self._deselected or any("::" in str(arg) for arg in self._config.args):
+        if self._deselected or self._given_node_ids():
             return "only some tests were selected"
         return None
+
+    def _given_node_ids(self) -> bool:
+        return any("::" in str(arg) for arg in self._config.args)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(

@@ -10,11 +10,10 @@ from pytest_gpumem.readers.problems import Damaged, Foreign, PastLimit
 from pytest_gpumem.readers.records import MAX_REQUEST, check_sizes
 from pytest_gpumem.readers.snapshot_stacks import StackTable, encodable
 from pytest_gpumem.sizes import format_size
-from pytest_gpumem.trace import MemoryLog, OutOfMemory, Reservation, Span, Trace
+from pytest_gpumem.trace import POOL_SIGNS, MemoryLog, OutOfMemory, Reservation, Span, Trace
 
 HOW_TO_RECORD = "Call torch.cuda.memory._record_memory_history() before the work, and _dump_snapshot() after."
 
-_POOL_SIGNS = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
 _PENDING_STATES = ("active_pending_free", "active_awaiting_free")
 
 _Size = Annotated[int, msgspec.Meta(ge=0, le=MAX_REQUEST)]
@@ -142,8 +141,8 @@ def _replay(entries: list[_Entry], free: str, stacks: StackTable) -> MemoryLog:
     for entry in entries:
         if entry.action in ("alloc", free) and entry.size:
             events.append(entry)
-        elif entry.action in _POOL_SIGNS:
-            log.reservations.append(Reservation(len(events), _POOL_SIGNS[entry.action] * entry.size))
+        elif entry.action in POOL_SIGNS:
+            log.reservations.append(Reservation(len(events), POOL_SIGNS[entry.action] * entry.size))
         elif entry.action == "oom":
             log.out_of_memory.append(OutOfMemory(len(events), entry.size))
     log.sizes = [event.size if event.action == "alloc" else -event.size for event in events]

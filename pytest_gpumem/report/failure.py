@@ -106,13 +106,8 @@ def _site(site: Blame, figures: str) -> list[str]:
 
 def _holder(holder: Holder) -> list[str]:
     blocks = "" if holder.count == 1 else f" in {holder.count:,} allocations"
-    tensor = (
-        ""
-        if holder.tensor is None
-        else f", as {holder.tensor}"
-        if holder.count == 1
-        else f", such as {holder.tensor}"
-    )
+    like = "as" if holder.count == 1 else "such as"
+    tensor = "" if holder.tensor is None else f", {like} {holder.tensor}"
     held = (
         f"held by {holder.path}"
         if holder.path

@@ -80,19 +80,17 @@ def conclusion(run: Run, next_step: str | None = None) -> str:
     """The counts, the device, and what to do next."""
     counts: Counter[str] = Counter(result.status for result in run.tests)
     counted = ", ".join(f"{counts[status]} {status}" for status in _URGENCY if counts[status])
-    if next_step is None:
-        if counts["over-budget"]:
-            next_step = "use less, or raise the budget"
-        elif counts["regressed"] or counts["improved"]:
-            next_step = "accept with --gpumem-update"
-        elif counts["new"]:
-            next_step = "record with --gpumem-update"
-        else:
-            next_step = (
-                "see the notes"
-                if counts["unmeasured"]
-                else "nothing to do"
-                if counted
-                else "check the selection"
-            )
+    next_step = _next_step(counts) if next_step is None else next_step
     return f"{counted or 'no test was measured'} on {run.device or run.platform}; {next_step}"
+
+
+def _next_step(counts: Counter[str]) -> str:
+    if counts["over-budget"]:
+        return "use less, or raise the budget"
+    if counts["regressed"] or counts["improved"]:
+        return "accept with --gpumem-update"
+    if counts["new"]:
+        return "record with --gpumem-update"
+    if counts["unmeasured"]:
+        return "see the notes"
+    return "nothing to do" if counts else "check the selection"
