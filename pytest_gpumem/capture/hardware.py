@@ -45,9 +45,11 @@ def find_gpu() -> Gpu | None:
     build = _torch_build()
     if not build.get("cuda") and not build.get("hip"):
         return None
-    if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
-        answer = probe.ask_torch()
-    elif build.get("hip"):
+    started = "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized()
+    # A "no" from a torch that has started CUDA is a test's mock, which another process doesn't have.
+    if started and (answer := probe.ask_torch()):
+        return Gpu(*answer)
+    if build.get("hip"):
         answer = _run_probe()
     else:
         try:

@@ -26,6 +26,22 @@ def test_in_a_script(project):
     ]
 
 
+@pytest.mark.cuda
+def test_a_mock_of_cudas_state_does_not_choose_the_device(cuda):
+    cuda.write(
+        """
+        import pytest_gpumem, unittest.mock
+        block(1)
+        with unittest.mock.patch("torch.cuda.is_available", return_value=False):
+            with pytest_gpumem.measure() as mocked: block(10)
+        with pytest_gpumem.measure() as later: block(20)
+        print(mocked.peak, later.peak)
+        """,
+        "script.py",
+    )
+    assert cuda.pytester.runpython("script.py").outlines == ["10 20"]
+
+
 def test_it_nests_in_a_measured_test(project):
     project.write("""
         import pytest_gpumem
