@@ -28,4 +28,6 @@ def tally(first: Reading, last: Reading) -> Tally | None:
             return None
     start = live(before)[1]
     peak = after["requested_bytes"]["all"]["peak"] - start
+    if peak * allocations < last.totals.requested - first.totals.requested:
+        return None  # no true peak is below the mean allocation, so someone reset it unseen
     return Tally(peak, allocations, start, after["reserved_bytes"]["all"]["peak"])

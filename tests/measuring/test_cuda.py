@@ -176,6 +176,19 @@ def test_meddling_with_the_allocator_changes_no_figure(cuda, meddling):
     assert outcome.each("unreleased") == {"test_meddles": 0, "test_after": 7}
 
 
+@pytest.mark.parametrize("afterwards", [0, 32])
+def test_a_reset_behind_our_back_that_leaves_an_impossible_peak_hides_nothing(cuda, afterwards):
+    cuda.write(f"""
+        from torch._C import _cuda_resetPeakMemoryStats as unwrapped_reset
+        @pytest.mark.gpumem(max_peak="1K")
+        def test_it():
+            block(MIB)
+            unwrapped_reset(0)
+            block({afterwards})
+    """)
+    assert "1,048,576 bytes" in cuda.gate(fresh=True).expect(failed=1).output
+
+
 def test_a_test_gets_its_own_history_and_a_fixtures_is_left_on(cuda):
     cuda.write("""
         def sizes():
