@@ -46,7 +46,7 @@ ROWS = {
 }
 
 
-def table(names, contenders):
+def table(names, contenders, *, as_json):
     rows = []
     for name in names:
         workload, tests_a_turn, device, entered = ROWS[name]
@@ -59,13 +59,16 @@ def table(names, contenders):
             chosen = [PLAIN, *(each for each in entered if each in contenders)]
             timings = race(folder, source, device, chosen, tests_a_turn, TURNS_OF_THE_SLOW)
         seconds = {contender: timing.seconds_a_test for contender, timing in timings.items()}
+        if as_json:
+            found = {each.name: seconds[each] / seconds[PLAIN] for each in contenders if each in seconds}
+            print(json.dumps({name: {"seconds": seconds[PLAIN], "ratios": found}}), flush=True)
         ratios = [f"{seconds[each] / seconds[PLAIN]:.2f}x" if each in seconds else "" for each in contenders]
         times = seconds[PLAIN], seconds[GATE] - seconds[PLAIN]
         rows.append([name, *(f"{each * 1e3:.2f} ms" for each in times), *ratios])
         print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)
-    print(
-        tabulate(rows, ["workload", "a plain test", "we add", *(each.name for each in contenders)], "github")
-    )
+    if not as_json:
+        headers = ["workload", "a plain test", "we add", *(each.name for each in contenders)]
+        print(tabulate(rows, headers, "github"))
 
 
 def long_test(count=3_000_000):
@@ -103,7 +106,8 @@ def many_tests(count):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--row", action="append", choices=ROWS, help="only these rows of the table")
-    parser.add_argument("--no-peers", action="store_true", help="only --gpumem, which is much quicker")
+    parser.add_argument("--no-peers", action="store_true", help="only the plugin, which is much quicker")
+    parser.add_argument("--json", action="store_true", help="print each row as a line of JSON")
     parser.add_argument("--scale", action="store_true", help="in place of the table: a long test, many tests")
     args = parser.parse_args()
     print(f"torch {torch_version()} on {find_gpu().name if find_gpu() else 'a dry run of an H100'}")
@@ -112,4 +116,4 @@ if __name__ == "__main__":
         for count in (2500, 5000, 10_000):
             many_tests(count)
     else:
-        table(args.row or ROWS, [GATE] if args.no_peers else ALL)
+        table(args.row or ROWS, [GATE, REPORTING] if args.no_peers else ALL, as_json=args.json)

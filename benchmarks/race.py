@@ -63,7 +63,9 @@ def _start(folder, source, device, contender, tests_a_turn, turns):
         DEVICE=device,
         PEER=contender.peer,
         PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
-        PYTHONPATH=str(Path(__file__).resolve().parent),
+        PYTHONPATH=os.pathsep.join(
+            filter(None, [str(Path(__file__).resolve().parent), os.getenv("PYTHONPATH")])
+        ),
         TESTS_A_TURN=str(1 if contender.slow else tests_a_turn),
         TURN_SOCKET=str(theirs.fileno()),
     )
