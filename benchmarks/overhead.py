@@ -9,6 +9,7 @@ import json
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -91,8 +92,7 @@ def many_tests(count):
             race(folder, lambda _: source, "cuda", [UPDATING])[UPDATING].folder / "report.json"
         )
         plain, gated = race(folder, lambda _: source, "cuda", [PLAIN, GATE], 50).values()
-        for test in report.tests:
-            test.peak += 1 << 20
+        report.tests = [replace(test, peak=test.peak + (1 << 20), devices={}) for test in report.tests]
         start = time.perf_counter()
         assert Store(Path(folder, "baselines")).record([report], updated)["changed"] == count
         seconds = time.perf_counter() - start

@@ -3,29 +3,33 @@
 The names in `__all__` are the whole public API. Every module in the package is private.
 """
 
-import importlib
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from pytest_gpumem.api.body import GpumemFixture
-    from pytest_gpumem.api.measurement import Measurement, measure
-    from pytest_gpumem.api.recorded import RecordedTrace, load
-    from pytest_gpumem.errors import GpumemError
+from pytest_gpumem import stdlib  # noqa: F401 (bound now, before any test's mocks)
 
-__all__ = ["GpumemError", "GpumemFixture", "Measurement", "RecordedTrace", "load", "measure"]
+if TYPE_CHECKING:
+    from pytest_gpumem.analysis.figures import Figures
+    from pytest_gpumem.errors import GpumemError
+    from pytest_gpumem.measuring.measurement import Measurement, measure
+    from pytest_gpumem.measuring.recorded import RecordedTrace, load
+    from pytest_gpumem.plugin.fixture import GpumemFixture
+
+__all__ = ["Figures", "GpumemError", "GpumemFixture", "Measurement", "RecordedTrace", "load", "measure"]
 
 # Imported on first use, because pytest imports this package in every run.
 _MODULES = {
+    "Figures": "analysis.figures",
     "GpumemError": "errors",
-    "GpumemFixture": "api.body",
-    "Measurement": "api.measurement",
-    "RecordedTrace": "api.recorded",
-    "load": "api.recorded",
-    "measure": "api.measurement",
+    "GpumemFixture": "plugin.fixture",
+    "Measurement": "measuring.measurement",
+    "RecordedTrace": "measuring.recorded",
+    "load": "measuring.recorded",
+    "measure": "measuring.measurement",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,24 +1,30 @@
 """Read text as editors save it, and write it so that a crash leaves the old file whole."""
 
-import codecs
+import json
 import os
+import shutil
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_CHUNK = 1 << 20
+
+
+def read_at_most(path: Path, limit: int) -> bytes:
+    """Longer than `limit` only if the file is. `read(limit)` would ask for all that memory at once."""
+    with path.open("rb") as file:
+        return b"".join(islice(iter(partial(file.read, _CHUNK), b""), limit // _CHUNK + 1))
 
 
 def decode(data: bytes) -> str:
     """Text with LF line ends. Raises UnicodeError."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    text = data.decode(encoding or "utf-8").lstrip("\ufeff")
+    text = data.decode(json.detect_encoding(data)).lstrip("\ufeff")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def storable(text: str) -> str:
+    """A file's name can hold bytes that are not UTF-8, which no text file can."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def write_atomically(path: Path, data: bytes, *, writer: str | None = None) -> None:
@@ -28,13 +34,15 @@ def write_atomically(path: Path, data: bytes, *, writer: str | None = None) -> N
         return
     path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".gpumem-{writer or os.getpid()}.tmp")
+    unfinished = path.with_name(f".gpumem-{writer or os.getpid()}.tmp")
     try:
-        partial.unlink(missing_ok=True)
-        with open(partial, "xb") as file:
+        unfinished.unlink(missing_ok=True)
+        with open(unfinished, "xb") as file:
+            if path.exists():
+                shutil.copymode(path, unfinished)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        os.replace(partial, path)
+        os.replace(unfinished, path)
     finally:
-        partial.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)

@@ -37,6 +37,7 @@ class OutOfMemory(NamedTuple):
 
     position: int
     size: int
+    stack: Stack = ()
 
 
 @dataclass
@@ -57,6 +58,8 @@ class MemoryLog:
     """The allocator's own level after each event, where the source has it."""
     reserved_start: int | None = None
     reservations: list[Reservation] = field(default_factory=list)
+    reserved_levels: Sequence[int] | None = None
+    """The pool's size after each reservation, where the source keeps count."""
     out_of_memory: list[OutOfMemory] = field(default_factory=list)
     unknown_because: str | None = None
     """Set when the events can't give figures, which are then unknown and not 0."""

@@ -15,7 +15,15 @@ from pytest_gpumem.analysis.calltree import origin
 from pytest_gpumem.analysis.curve import OTHERS, thinned_curve
 from pytest_gpumem.analysis.operator_totals import NO_OPERATOR, OperatorRow, OperatorTotals
 from pytest_gpumem.analysis.operators import event_rows, find_calls, has_operators, size_bands
-from pytest_gpumem.analysis.picture import Block, DevicePicture, Operators, Picture, Region, Share, Slice
+from pytest_gpumem.analysis.picture import (
+    Block,
+    DevicePicture,
+    EventSlice,
+    Operators,
+    Picture,
+    PictureRegion,
+    PictureShare,
+)
 from pytest_gpumem.analysis.profile import Profile
 from pytest_gpumem.analysis.sites import SiteFinder
 from pytest_gpumem.analysis.stacks import once_per_stack
@@ -28,7 +36,7 @@ _Place = Callable[[int], tuple[str, int]]
 """An allocation's site and line, or its operator."""
 
 
-class Limits(NamedTuple):
+class PictureSize(NamedTuple):
     buckets: int
     shares: int
     regions: int
@@ -38,8 +46,8 @@ class Limits(NamedTuple):
 
 
 # A page holds a thousand tests, or one trace.
-FOR_A_TEST = Limits(buckets=100, shares=20, regions=100, slices=16, operators=60, blocks=320)
-FOR_A_TRACE = Limits(buckets=800, shares=200, regions=500, slices=200, operators=400, blocks=20_000)
+FOR_A_TEST = PictureSize(buckets=100, shares=20, regions=100, slices=16, operators=60, blocks=320)
+FOR_A_TRACE = PictureSize(buckets=800, shares=200, regions=500, slices=200, operators=400, blocks=20_000)
 
 
 def describe(
@@ -47,7 +55,7 @@ def describe(
     profiles: dict[str, Profile],
     finder: SiteFinder,
     regions: Sequence[tuple[str, dict[str, tuple[int, int]]]] = (),
-    limits: Limits = FOR_A_TEST,
+    limits: PictureSize = FOR_A_TEST,
 ) -> dict[str, Any]:
     """A `Picture` as plain data. A region is a name and, by device, a [begin, end) range of events."""
     zero, devices = origin(trace), {}
@@ -69,7 +77,7 @@ def describe(
 
 
 def _picture(
-    profile: Profile, finder: SiteFinder, calls: Calls | None, limits: Limits, zero: float
+    profile: Profile, finder: SiteFinder, calls: Calls | None, limits: PictureSize, zero: float
 ) -> DevicePicture:
     log, picture = profile.log, DevicePicture(paired=profile.pairing is not None)
     if log.stacks is not None and (calls is None or any(log.stacks)):
@@ -82,7 +90,7 @@ def _picture(
     picture.at_peak = _shares(log, profile.at_peak(), place, limits.shares)
     picture.unreleased = _shares(log, profile.unreleased, place, limits.shares)
     failed = (request for request in log.out_of_memory if profile.begin <= request.position <= profile.end)
-    picture.out_of_memory = [[at - profile.begin, size] for at, size in failed][-limits.shares :]
+    picture.out_of_memory = [[at - profile.begin, size] for at, size, _ in failed][-limits.shares :]
     if calls is not None and profile.begin < profile.end:
         picture.operators = _operators(profile, calls, limits, zero)
     return picture
@@ -101,26 +109,26 @@ def _by_site(stacks: Sequence[Stack], finder: SiteFinder) -> _Place:
     return lambda index: place(stacks[index])
 
 
-def _shares(log: MemoryLog, allocations: Iterable[int], place: _Place, limit: int) -> list[Share]:
+def _shares(log: MemoryLog, allocations: Iterable[int], place: _Place, limit: int) -> list[PictureShare]:
     sizes: Counter[tuple[str, int]] = Counter()
     counts: Counter[tuple[str, int]] = Counter()
     for index in allocations:
         key = place(index)
         sizes[key] += log.sizes[index]
         counts[key] += 1
-    shares = [Share(*key, size, counts[key]) for key, size in sizes.most_common()]
+    shares = [PictureShare(*key, size, counts[key]) for key, size in sizes.most_common()]
     if rest := shares[limit:]:
         shares[limit:] = [
-            Share(OTHERS, 0, sum(share.size for share in rest), sum(share.count for share in rest))
+            PictureShare(OTHERS, 0, sum(share.size for share in rest), sum(share.count for share in rest))
         ]
     return shares
 
 
-def _region(profile: Profile, name: str, begin: int, end: int, zero: float) -> Region:
+def _region(profile: Profile, name: str, begin: int, end: int, zero: float) -> PictureRegion:
     begin, end = (min(max(index, profile.begin), profile.end) for index in (begin, end))
     # A region is known by its events alone. It is drawn up to the next one, so that its last level shows.
     first, last = (_time(profile, min(index, profile.end - 1), zero) for index in (begin, end))
-    return Region(_short(name), begin - profile.begin, end - profile.begin, first, last)
+    return PictureRegion(_short(name), begin - profile.begin, end - profile.begin, first, last)
 
 
 def _time(profile: Profile, index: int, zero: float) -> float | None:
@@ -128,7 +136,7 @@ def _time(profile: Profile, index: int, zero: float) -> float | None:
     return None if times is None or index < profile.begin else round(times[index] - zero, 3)
 
 
-def _operators(profile: Profile, calls: Calls, limits: Limits, zero: float) -> Operators:
+def _operators(profile: Profile, calls: Calls, limits: PictureSize, zero: float) -> Operators:
     log, begin, count = profile.log, profile.begin, profile.end - profile.begin
     edges = sorted({begin + count * part // limits.slices for part in range(limits.slices + 1)})
     windows = [range(left, right) for left, right in pairwise(edges)]
@@ -153,7 +161,7 @@ def _operators(profile: Profile, calls: Calls, limits: Limits, zero: float) -> O
         bands = size_bands(log.sizes[index] for index in window if index not in profile.left_out)
         times = _time(profile, window[0], zero), _time(profile, window[-1], zero)
         slices.append(
-            Slice(window.start - begin, window.stop - begin, *times, rows, [list(b) for b in bands])
+            EventSlice(window.start - begin, window.stop - begin, *times, rows, [list(b) for b in bands])
         )
     blocks, block_count = _blocks(profile, calls, windows, limits.blocks, zero, number)
     return Operators([_short(name) for name in names], _COLUMNS, len(traffic), slices, blocks, block_count)

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from pytest_gpumem.analysis.pairing import NEVER
 from pytest_gpumem.analysis.profile import Profile
-from pytest_gpumem.trace import MemoryLog, OutOfMemory, Reservation, Trace
+from pytest_gpumem.trace import MemoryLog, Reservation, Trace
 
 _Value = TypeVar("_Value")
 
@@ -37,5 +37,7 @@ def _own_events(profile: Profile) -> MemoryLog:
         reservations=[
             Reservation(bisect_left(kept, at), size) for at, size in log.reservations if at <= profile.end
         ],
-        out_of_memory=[OutOfMemory(bisect_left(kept, at), size) for at, size in log.out_of_memory],
+        out_of_memory=[
+            each._replace(position=bisect_left(kept, each.position)) for each in log.out_of_memory
+        ],
     )

@@ -33,7 +33,7 @@ class Curve(Struct):
             raise ValueError("the curve is empty, or its columns differ in length")
 
 
-class Region(Struct, array_like=True):
+class PictureRegion(Struct, array_like=True):
     name: str
     begin: int
     end: int
@@ -41,7 +41,7 @@ class Region(Struct, array_like=True):
     end_time: float | None
 
 
-class Share(Struct, array_like=True):
+class PictureShare(Struct, array_like=True):
     """What one site, or one operator, holds."""
 
     name: str
@@ -63,7 +63,7 @@ class Block(Struct, array_like=True):
     path: int
 
 
-class Slice(Struct):
+class EventSlice(Struct):
     """The tables of the events from `begin` to `end`. The page adds slices up to make a time window."""
 
     begin: int
@@ -79,7 +79,7 @@ class Operators(Struct):
     columns: list[str]
     """Of a slice's rows. The first is an index into `names`."""
     operator_count: int
-    slices: list[Slice]
+    slices: list[EventSlice]
     blocks: list[Block]
     block_count: int
 
@@ -89,10 +89,10 @@ class DevicePicture(Struct):
     grouped_by: Literal["site", "operator", "nothing"] = "nothing"
     paired: bool = False
     curve: Curve | None = None
-    regions: list[Region] = []
+    regions: list[PictureRegion] = []
     region_count: int = 0
-    at_peak: list[Share] = []
-    unreleased: list[Share] = []
+    at_peak: list[PictureShare] = []
+    unreleased: list[PictureShare] = []
     out_of_memory: list[list[int]] = []
     """The position and size of requests that failed."""
     operators: Operators | None = None

@@ -1,52 +1,15 @@
 """The figures of one device over a window of its events."""
 
 from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
-from operator import indexOf
+from operator import indexOf, itemgetter
 
+from pytest_gpumem.analysis.figures import Figures
 from pytest_gpumem.analysis.pairing import NEVER, Pairing, pair
 from pytest_gpumem.trace import MemoryLog, Trace
-
-TEST_FIGURES = (
-    "peak",
-    "unreleased",
-    "unreleased_count",
-    "allocations",
-    "earlier_freed",
-    "earlier_freed_count",
-    "workspace",
-)
-"""Those that a whole test has, and not only each of its devices."""
-
-
-@dataclass
-class Figures:
-    """Whole bytes and counts. None is unknown, which is never 0."""
-
-    peak: int | None = None
-    unreleased: int | None = None
-    unreleased_count: int | None = None
-    allocations: int | None = None
-    earlier_freed: int | None = None
-    earlier_freed_count: int | None = None
-    workspace: int | None = None
-    start: int | None = None
-    device_peak: int | None = None
-    reserved: int | None = None
-
-
-def combine(devices: Collection[Figures]) -> Figures:
-    """The TEST_FIGURES of several devices: the highest peak, and the sum of each of the others."""
-    if len(devices) <= 1:
-        return next(iter(devices), None) or Figures(0, 0, 0, 0, 0, 0, 0)
-    combined = Figures()
-    for name in TEST_FIGURES:
-        values = [getattr(figures, name) for figures in devices]
-        if None not in values:
-            setattr(combined, name, max(values) if name == "peak" else sum(values))
-    return combined
 
 
 @dataclass(frozen=True)
@@ -60,7 +23,7 @@ class Window:
     ignored: Collection[int] = ()
     """Allocations that are left out of `peak` and `unreleased`."""
     foreign: Collection[int] = ()
-    """Allocations that someone else made, which count nowhere."""
+    """Events that someone else caused, which count nowhere."""
     workspaces: Collection[int] | None = None
     """Allocations that count only as `workspace`; None where the source can't tell."""
 
@@ -102,33 +65,41 @@ def profile_trace(trace: Trace) -> dict[str, Profile]:
 def profile_log(log: MemoryLog, window: Window = Window()) -> Profile:
     if log.unknown_because is not None:
         return Profile(log, Figures())
-    begin, end = window.begin, len(log.sizes) if window.end is None else window.end
-    changes = array("q", log.sizes[begin:end])
-    profile = Profile(log, _whole_device(log, begin, changes), begin, end)
-    figures = profile.figures
-    workspaces = {index for index in window.workspaces or () if begin <= index < end}
-    not_its_own = workspaces.union(index for index in window.foreign if begin <= index < end)
-    figures.allocations = sum(map((0).__lt__, changes)) - len(not_its_own)
+    sizes, begin, end = log.sizes, window.begin, len(log.sizes) if window.end is None else window.end
+    changes = array("q", sizes[begin:end])
+    profile = Profile(log, Figures(), begin, end)
+    figures = _whole_device(log, begin, changes)
+    foreign = {index for index in window.foreign if begin <= index < end}
+    workspaces = {index for index in window.workspaces or () if begin <= index < end} - foreign
+    not_its_own = workspaces.union(index for index in foreign if sizes[index] > 0)
+    figures["allocations"] = sum(map((0).__lt__, changes)) - len(not_its_own)
     if window.workspaces is not None:
-        figures.workspace = sum(log.sizes[index] for index in workspaces)
+        figures["workspace"] = sum(sizes[index] for index in workspaces)
     if log.addresses is not None:
         profile.left_out = not_its_own.union(index for index in window.ignored if begin <= index < end)
-        profile.pairing = pair(log, begin, max(end, window.settled or 0))
-        _count_own_allocations(profile, profile.pairing, changes)
-    figures.peak = max(accumulate(changes, initial=0))
-    if figures.peak:
-        profile.peak_at = begin + indexOf(accumulate(changes), figures.peak)
+        pairing = profile.pairing = pair(log, begin, max(end, window.settled or 0))
+        profile.unreleased = [i for i in pairing.unreleased if i < end and i not in profile.left_out]
+        earlier = [index for index in pairing.earlier if index < end and index not in foreign]
+        figures.update(
+            unreleased=sum(sizes[index] for index in profile.unreleased),
+            unreleased_count=len(profile.unreleased),
+            earlier_freed=-sum(sizes[index] for index in earlier),
+            earlier_freed_count=len(earlier),
+        )
+        _keep_counted_changes(profile, pairing, changes)
+    peak = max(accumulate(changes, initial=0))
+    if peak:
+        profile.peak_at = begin + indexOf(accumulate(changes), peak)
+    profile.figures = Figures(peak=peak, **figures)
     return profile
 
 
-def _count_own_allocations(profile: Profile, pairing: Pairing, changes: "array[int]") -> None:
-    """Fill in the paired figures, and leave in `changes` only what the counted allocations did."""
-    sizes, figures, begin, end = profile.log.sizes, profile.figures, profile.begin, profile.end
-    earlier = [index for index in pairing.earlier if index < end]
-    figures.earlier_freed = -sum(sizes[index] for index in earlier)
-    figures.earlier_freed_count = len(earlier)
-    for index in earlier:
-        changes[index - begin] = 0
+def _keep_counted_changes(profile: Profile, pairing: Pairing, changes: "array[int]") -> None:
+    """Leave in `changes` only what the counted allocations did."""
+    sizes, begin, end = profile.log.sizes, profile.begin, profile.end
+    for index in pairing.earlier:
+        if index < end:
+            changes[index - begin] = 0
     for index in pairing.overwritten:
         if pairing.freed_at(index) < end:
             changes[pairing.freed_at(index) - begin] -= sizes[index]
@@ -137,22 +108,25 @@ def _count_own_allocations(profile: Profile, pairing: Pairing, changes: "array[i
         freed_at = pairing.freed_at(index)
         if freed_at != NEVER and freed_at < end:
             changes[freed_at - begin] += sizes[index]
-    profile.unreleased = [i for i in pairing.unreleased if i < end and i not in profile.left_out]
-    figures.unreleased = sum(sizes[index] for index in profile.unreleased)
-    figures.unreleased_count = len(profile.unreleased)
 
 
-def _whole_device(log: MemoryLog, begin: int, changes: "array[int]") -> Figures:
-    figures, end = Figures(), begin + len(changes)
-    if log.start is not None:
-        if log.levels is not None:
-            figures.start = log.levels[begin - 1] if begin else log.start
-            figures.device_peak = max(figures.start, max(log.levels[begin:end], default=0))
-        else:
-            figures.start = log.start + sum(log.sizes[:begin])
-            figures.device_peak = max(accumulate(changes, initial=figures.start))
+def _whole_device(log: MemoryLog, begin: int, changes: "array[int]") -> dict[str, int]:
+    figures, end = {}, begin + len(changes)
+    if log.start is not None and log.levels is not None:
+        start = figures["start"] = log.levels[begin - 1] if begin else log.start
+        figures["device_peak"] = max(start, max(log.levels[begin:end], default=0))
+    elif log.start is not None:
+        start = figures["start"] = log.start + sum(log.sizes[:begin])
+        figures["device_peak"] = max(accumulate(changes, initial=start))
     if log.reserved_start is not None:
-        before = log.reserved_start + sum(size for at, size in log.reservations if at < begin)
-        during = (size for at, size in log.reservations if begin <= at <= end)
-        figures.reserved = max(accumulate(during, initial=before))
+        reservations, position, size = log.reservations, itemgetter(0), itemgetter(1)
+        first, last = (
+            bisect_left(reservations, begin, key=position),
+            bisect_right(reservations, end, key=position),
+        )
+        if first and log.reserved_levels is not None:
+            before = log.reserved_levels[first - 1]
+        else:
+            before = log.reserved_start + sum(map(size, reservations[:first]))
+        figures["reserved"] = max(accumulate(map(size, reservations[first:last]), initial=before))
     return figures

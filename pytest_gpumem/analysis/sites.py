@@ -10,6 +10,8 @@ from fnmatch import fnmatchcase
 from functools import cache
 from typing import NamedTuple
 
+from pytest_gpumem import stdlib
+from pytest_gpumem.text_files import storable
 from pytest_gpumem.trace import MemoryLog, Stack
 
 NO_SITE = "(no Python frame)"
@@ -19,6 +21,7 @@ _STANDARD_LIBRARY = re.compile(
     r".*/(?:lib(?:64)?/python\d\.\d+t?|(?:[Pp]ython|envs/|\w*conda)[^/]*/[Ll]ib)/(.*)"
 )
 _MACHINERY = re.compile(r"(?:^|.*/)((?:torch|_pytest|pluggy|pytest_gpumem)/.*)")
+_HOME = re.compile(r"^(?:\w:)?/(?:(?:home|Users)/[^/]+/|root/)?")
 # Python 3.12 inlines most of these, so they take the name of the function that they stand in.
 _COMPREHENSIONS = frozenset({"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"})
 _OWN_PACKAGE = os.path.dirname(os.path.dirname(__file__)).replace("\\", "/") + "/"
@@ -77,7 +80,7 @@ class SiteFinder:
         depth = candidates[0] if candidates else 0
         file, line, function = stack[depth]
         named = (f.function for f in stack[depth:] if f.file == file and f.function not in _COMPREHENSIONS)
-        return Site(f"{self._classify(file)[0]}::{next(named, function)}", file, line)
+        return Site(storable(f"{self._classify(file)[0]}::{next(named, function)}"), file, line)
 
     def _classify_file(self, file: str) -> tuple[str, bool]:
         """A file's path as sites spell it, and whether it is the user's."""
@@ -91,7 +94,7 @@ class SiteFinder:
         if standard := _STANDARD_LIBRARY.match(path):
             return standard[1], False
         if self._root is not None:
-            path = os.path.abspath(path).replace("\\", "/")
+            path = stdlib.abspath(path).replace("\\", "/")
             if path.startswith(self._root):
                 relative = path.removeprefix(self._root)
                 # An editable and a regular install of a src layout must agree on the name.
@@ -106,12 +109,12 @@ class SiteFinder:
             folders = [folder for folder in map(_as_folder, sys.path) if path.startswith(folder)]
             if folders:
                 return path.removeprefix(max(folders, key=len))
-        parts = re.sub(r"^(?:\w:)?/(?:(?:home|Users)/[^/]+/|root/)?", "", path).split("/")
+        parts = _HOME.sub("", path).split("/")
         return "/".join(parts[-2:])
 
 
 def _as_folder(path: str) -> str:
-    return os.path.abspath(path).replace("\\", "/").rstrip("/") + "/"
+    return stdlib.abspath(path).replace("\\", "/").rstrip("/") + "/"
 
 
 def total_by_site(log: MemoryLog, allocations: Iterable[int], finder: SiteFinder) -> list[SiteTotal]:

@@ -1,1 +1,1 @@
-"""Live recording. The only code that imports torch, and the only place for its private calls."""
+"""Live recording. It reaches torch through `bindings` alone."""

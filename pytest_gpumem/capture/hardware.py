@@ -34,12 +34,6 @@ def torch_version() -> str:
     return str(_torch_build()["__version__"]).partition("+")[0]
 
 
-def cpu_threads() -> int:
-    import torch
-
-    return torch.get_num_threads()
-
-
 @cache
 def find_gpu() -> Gpu | None:
     build = _torch_build()

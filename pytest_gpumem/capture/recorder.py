@@ -1,12 +1,14 @@
 """What every live back end offers."""
 
-import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import count
 from types import FrameType
 from typing import Literal, NamedTuple
 
+from pytest_gpumem.capture.bindings import hide_from_compiler
+from pytest_gpumem.notes import Note
 from pytest_gpumem.trace import Frame, Stack, Trace
 
 DeviceKind = Literal["cuda", "cpu"]
@@ -14,7 +16,10 @@ DeviceKind = Literal["cuda", "cpu"]
 MARKER = "gpumem marker "
 """Starts the names of the labels that we leave in the profiler's trace."""
 
-_serials = itertools.count()
+TORCH_ERRORS = (AttributeError, KeyError, RuntimeError, TypeError)
+"""How a private call fails in a version of torch that has changed it."""
+
+_serials = count()
 
 
 class Mark:
@@ -45,78 +50,79 @@ class Stretch:
         return range(self.begin.on(device), self.end.on(device))
 
 
-class Tally(NamedTuple):
-    """The figures of a recording in which nothing survived and nothing older was freed."""
-
-    peak: int
-    allocations: int
-    start: int
-    reserved: int
-
-
-@dataclass(frozen=True)
-class Wishes:
+class RecordOptions(NamedTuple):
     """What the first user of a recording asks of it."""
 
     is_users: Callable[[str], bool]
     """Whether a file is the user's own code."""
     every_site: bool = False
     """Figures depend on sites, so these may not give way in a long recording."""
-    operators: bool = False
+    operators_folder: str | None = None
+    """Asks for operators. The profiler gives them only as a file, which it briefly puts here."""
     device_activity: bool = False
 
 
 class Recorder(ABC):
     """One recording. Everything that measures at the same time shares it, and tells its part by marks."""
 
-    def __init__(self, trace: Trace, wishes: Wishes) -> None:
+    def __init__(self, trace: Trace, options: RecordOptions) -> None:
         self.trace = trace
-        self.wishes = wishes
+        self.options = options
         self.users = 0
-        self.has_scopes = False
-        self.blind: str | None = None
+        self.blind: Note | None = None
         """Why there are no figures."""
+        self.notes: list[Note] = []
         self.misses_frees = False
         self.workspaces: dict[str, set[int]] = {}
+        self.own_events: dict[str, set[int]] = {}
+        """What the recorder itself allocated and freed."""
+        # Each list is in order of beginning.
         self.collections: list[Stretch] = []
         """Garbage collections that found something."""
         self.excluded: list[Stretch] = []
         self.foreign: list[Stretch] = []
         self.profiler_exports: list[bytes] = []
-        """Kineto traces with the operators, if those were wished for."""
+        """Kineto traces with the operators, if those were asked for."""
         self._collecting_since: Mark | None = None
+        self._read_until = 0
 
     @abstractmethod
     def mark(self) -> Mark: ...
 
-    @abstractmethod
     def read(self) -> None:
         """Bring `trace`, `workspaces` and all marks up to now."""
+        now = next(_serials)
+        if self._read():
+            self._read_until = now
+
+    def has_read(self, mark: Mark) -> bool:
+        return mark.serial < self._read_until
 
     @abstractmethod
-    def close(self) -> None: ...
-
-    def first_mark(self) -> Mark:
-        """The start of the recording, for the one who has just started it."""
-        return self.mark()
-
-    def mark_and_tally(self) -> tuple[Mark, dict[str, Tally] | None]:
-        """Also exact figures of the whole recording so far, if they can be had without reading events."""
-        return self.mark(), None
+    def _read(self) -> bool:
+        """False if it can't be done from this thread."""
 
     @abstractmethod
     def stop_detail(self) -> None:
         """From here on only frees matter."""
 
-    def note(self, text: str) -> None:
-        if text not in self.trace.notes:
-            self.trace.notes.append(text)
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def note(self, note: Note) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
 
     def on_collection(self, phase: str, info: dict[str, int]) -> None:
         if phase == "start":
             self._collecting_since = self.mark()
         elif info["collected"] and self._collecting_since is not None:
             self.collections.append(Stretch(self._collecting_since, self.mark()))
+
+
+def unusable_torch(error: Exception) -> Note:
+    cause = str(error).partition("\n")[0]
+    return Note("missing-call", f"this torch lacks a call that gpumem needs ({cause}); try another version")
 
 
 def users_stack(frame: FrameType | None, is_users: Callable[[str], bool]) -> Stack:
@@ -129,3 +135,6 @@ def users_stack(frame: FrameType | None, is_users: Callable[[str], bool]) -> Sta
         stack.append(Frame(code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_name))
         frame = frame.f_back if code.co_name.endswith(("comp>", "genexpr>")) else None
     return tuple(stack)
+
+
+hide_from_compiler(Recorder.on_collection, users_stack)

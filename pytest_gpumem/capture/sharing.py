@@ -1,11 +1,25 @@
 """Hand out the one recording of each kind, so that measurements nest."""
 
-import gc
 import os
-from dataclasses import replace
+from contextlib import suppress
 
-from pytest_gpumem.capture.recorder import DeviceKind, Mark, Recorder, Wishes
+from pytest_gpumem import stdlib
+from pytest_gpumem.capture import bindings, profiler
+from pytest_gpumem.capture.cpu import threads
+from pytest_gpumem.capture.cpu.recorder import CpuRecorder
+from pytest_gpumem.capture.cuda.allocator import the_allocator
+from pytest_gpumem.capture.cuda.recorder import CudaRecorder
+from pytest_gpumem.capture.recorder import (
+    TORCH_ERRORS,
+    DeviceKind,
+    Mark,
+    Recorder,
+    RecordOptions,
+    unusable_torch,
+)
 from pytest_gpumem.trace import Trace
+
+_UNUSABLE = (bindings.MissingCall, ImportError, *TORCH_ERRORS)
 
 _active: dict[DeviceKind, Recorder] = {}
 
@@ -16,8 +30,8 @@ class _NoRecorder(Recorder):
     def mark(self) -> Mark:
         return Mark({})
 
-    def read(self) -> None:
-        pass
+    def _read(self) -> bool:
+        return True
 
     def stop_detail(self) -> None:
         pass
@@ -26,18 +40,38 @@ class _NoRecorder(Recorder):
         pass
 
 
+def prepare(kind: DeviceKind, options: RecordOptions) -> None:
+    """Bind and patch now, while no mock is on. If that fails, each recording says why."""
+    with suppress(*_UNUSABLE):
+        _prepare(kind, options)
+
+
+def _prepare(kind: DeviceKind, options: RecordOptions) -> None:
+    if kind == "cuda":
+        bindings.bind("cuda")
+        the_allocator()
+    if kind == "cpu" or options.operators_folder:
+        bindings.bind("profiler")
+        profiler.prepare()
+    if kind == "cpu":
+        threads.count_starts()
+    bindings.check_patches()
+
+
 def active_kind() -> DeviceKind | None:
     return next(iter(_active), None)
 
 
-def join(kind: DeviceKind, wishes: Wishes) -> Recorder:
+def join(kind: DeviceKind, options: RecordOptions) -> Recorder:
     """The recording in progress, or a new one. Each call needs a `leave`."""
     recorder = _active.get(kind)
     if recorder is None:
-        recorder = _active[kind] = _start(kind, wishes)
-        gc.callbacks.append(recorder.on_collection)
-    elif wishes.every_site:
-        recorder.wishes = replace(recorder.wishes, every_site=True)
+        if not _active and stdlib.gc_is_enabled():
+            stdlib.collect(1)  # so that collections fall at the same points whatever ran before
+        recorder = _active[kind] = _start(kind, options)
+        stdlib.gc_callbacks.append(recorder.on_collection)
+    elif options.every_site:
+        recorder.options = recorder.options._replace(every_site=True)
     recorder.users += 1
     return recorder
 
@@ -48,26 +82,20 @@ def leave(recorder: Recorder) -> None:
         _forget(kind).close()
 
 
-def _start(kind: DeviceKind, wishes: Wishes) -> Recorder:
+def _start(kind: DeviceKind, options: RecordOptions) -> Recorder:
     try:
-        if kind == "cuda":
-            from pytest_gpumem.capture.cuda import CudaRecorder
-
-            return CudaRecorder(wishes)
-        from pytest_gpumem.capture.cpu import CpuRecorder
-
-        return CpuRecorder(wishes)
-    except (AttributeError, ImportError, RuntimeError, TypeError) as error:
-        recorder = _NoRecorder(Trace(kind), wishes)
-        cause = str(error).partition("\n")[0]
-        recorder.blind = f"this torch lacks a call that gpumem needs ({cause}); try another version"
+        _prepare(kind, options)
+        return CudaRecorder(options) if kind == "cuda" else CpuRecorder(options)
+    except _UNUSABLE as error:
+        recorder = _NoRecorder(Trace(kind), options)
+        recorder.blind = unusable_torch(error)
         return recorder
 
 
 def _forget(kind: DeviceKind) -> Recorder:
     recorder = _active.pop(kind)
-    if recorder.on_collection in gc.callbacks:
-        gc.callbacks.remove(recorder.on_collection)
+    if recorder.on_collection in stdlib.gc_callbacks:
+        stdlib.gc_callbacks.remove(recorder.on_collection)
     return recorder
 
 

@@ -28,11 +28,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         code: int = args.run(args)
         sys.stdout.flush()
     except GpumemError as error:
-        print(f"pytest-gpumem: {error}", file=sys.stderr)
-        return 2
+        return _refuse(error)
     except BrokenPipeError:  # as in `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
+    # A traceback would exit 1, which says that the gate failed.
+    except OSError as error:
+        return _refuse(
+            GpumemError(f"{error.filename or 'This folder'}: {error.strerror}. Check it and its permissions.")
+        )
+    except MemoryError:
+        return _refuse(GpumemError("This doesn't fit in memory. Give fewer files, or use a larger machine."))
     except KeyboardInterrupt:
         return 130
     return code
+
+
+def _refuse(error: GpumemError) -> int:
+    print(f"pytest-gpumem: {error}", file=sys.stderr)
+    return 2

@@ -87,4 +87,4 @@ def _report(args: argparse.Namespace) -> int:
     else:
         for line in summary_lines(run, args.top, shutil.get_terminal_size().columns):
             print(line.text)
-    return int(any(result.outcome == "failed" for result in run.tests))
+    return int(run.failed or any(result.outcome == "failed" for result in run.tests))

@@ -14,6 +14,9 @@ from pytest_gpumem.analysis.operators import MemoryEvent, memory_events, operato
 from pytest_gpumem.analysis.sites import SiteFinder
 from pytest_gpumem.cli.trace_input import chosen_devices, measurable_devices, open_trace, parse_time
 from pytest_gpumem.errors import GpumemError
+from pytest_gpumem.gate.checks import Policy, Reference, judge
+from pytest_gpumem.gate.results import Budgets
+from pytest_gpumem.measuring.recorded import measure_trace
 from pytest_gpumem.report import trace_check, trace_summary, trace_tables
 from pytest_gpumem.report.trace_text import page
 from pytest_gpumem.trace import Trace
@@ -100,9 +103,11 @@ def check(args: Namespace) -> int:
     if not limits:
         raise GpumemError("check has no budget to check. Give --max-peak=SIZE, --max-leak=SIZE or both.")
     trace = open_trace(args.trace)
-    verdict = trace_check.judge(trace, chosen_devices(trace, args.trace, args.device), limits)
-    _print(verdict if args.json else trace_check.verdict_text(verdict, args.trace, args.top))
-    return 0 if verdict["status"] == "ok" else 1
+    devices = chosen_devices(trace, args.trace, args.device)
+    verdict = judge(measure_trace(trace, devices), Reference(Budgets(args.max_peak, args.max_leak)))
+    summary = trace_check.check_summary(trace, devices, limits, verdict)
+    _print(summary if args.json else trace_check.check_text(summary, args.trace, args.top))
+    return int(bool(verdict.failing(Policy())))
 
 
 def html(args: Namespace) -> int:

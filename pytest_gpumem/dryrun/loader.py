@@ -69,7 +69,8 @@ def watch(callback: Watcher | None) -> None:
     """Have `callback(kind, name)` called, on the thread that made the call `name`. None stops it.
 
     The kinds are "read" (values went from device to host) and "cudnn" (a workspace is not modelled), each
-    only the first time since this call, and "unmodelled" (the call is about to fail).
+    only the first time since this call, and "unmodelled" and "endless" (the call is about to fail, in the
+    second case because a loop seems to wait for a value).
     """
     global _watcher
     _watcher = callback

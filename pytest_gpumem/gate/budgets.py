@@ -7,10 +7,11 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from pytest_gpumem.errors import GpumemError, suggest
+from pytest_gpumem.measuring.arguments import parse_globs
 from pytest_gpumem.sizes import NUMBER, parse_size
 
-DEFAULT_TOLERANCE = "2%+1K"
-DEVICES = ("auto", "cuda", "cpu")
+_PLUS = re.compile(r"(?<![eE])\+")
+_PERCENT = re.compile(rf"\s*({NUMBER})\s*%\s*", re.IGNORECASE)
 
 
 class Tolerance(NamedTuple):
@@ -31,8 +32,8 @@ def parse_tolerance(value: object) -> Tolerance:
 def _parse_tolerance(text: str) -> Tolerance:
     share, size = Fraction(0), 0
     try:
-        for part in re.split(r"(?<![eE])\+", text):
-            if percent := re.fullmatch(rf"\s*({NUMBER})\s*%\s*", part, re.IGNORECASE):
+        for part in _PLUS.split(text):
+            if percent := _PERCENT.fullmatch(part):
                 share += Fraction(percent[1].replace("_", "")) / 100
             else:
                 size += parse_size(part)
@@ -41,26 +42,13 @@ def _parse_tolerance(text: str) -> Tolerance:
     return Tolerance(text, share, size)
 
 
-def parse_globs(value: object) -> tuple[str, ...]:
-    globs = [value] if isinstance(value, str) else value
-    if not isinstance(globs, list | tuple | set | frozenset) or not all(isinstance(g, str) for g in globs):
-        raise GpumemError(f'{value!r} is not a list of sites. Write ["*/rope.py::cached_freqs"].')
-    for glob in globs:
-        if "::" not in glob and ("*" not in glob or glob.endswith(".py")):
-            raise GpumemError(f"{glob!r} matches no site. Write path::function, as in '*/rope.py::*'.")
-    return tuple(globs)
-
-
-def parse_device(value: object) -> str:
-    if value not in DEVICES:
-        raise GpumemError(f"{value!r} is not a device. {suggest(str(value), DEVICES)}")
-    return str(value)
+DEFAULT_TOLERANCE = parse_tolerance("2%+1K")
 
 
 class Limits(NamedTuple):
     max_peak: int | None = None
     max_leak: int | None = None
-    tolerance: Tolerance = parse_tolerance(DEFAULT_TOLERANCE)
+    tolerance: Tolerance = DEFAULT_TOLERANCE
     ignore: tuple[str, ...] = ()
 
 

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from pytest_gpumem.gate.budgets import parse_tolerance
+from pytest_gpumem.gate.comparison import Comparison, compare, index_of, is_blind, match_devices, used_devices
 from pytest_gpumem.gate.results import DeviceEntry, Entry, Peak, Result
-from pytest_gpumem.gate.verdict import compare, used_devices
 
 
 def recordable(results: Iterable[Result]) -> list[Result]:
@@ -21,34 +22,42 @@ def updated(result: Result, stored: Entry | None) -> Entry | None:
     """The new entry, or None to leave things as they are."""
     if stored is None:
         return _entry(result) if result.allocations != 0 else None
+    if is_blind(result.measured(), stored):
+        return None
     entry = _entry(result)
-    moved = any(each.regressed or each.improved for each in compare(result, stored))
-    learnt = stored.unreleased is None and entry.unreleased is not None
+    moved = any(each.regressed or each.improved for each in _compare(result, stored))
+    learnt = (stored.unreleased is None and entry.unreleased is not None) or (
+        entry.device_indices and not stored.device_indices
+    )
     return entry if moved or learnt or entry.regions.keys() != stored.regions.keys() else None
 
 
 def ratcheted(result: Result, stored: Entry | None) -> Entry | None:
-    """As `updated`, but no figure ever rises, even within tolerance."""
+    """As `updated`, but no figure ever rises, even within tolerance, and no region goes."""
     entry = updated(result, stored)
     if entry is None or stored is None:
         return entry
-    # A test that allocated nothing has more likely gone blind than become free.
-    if result.allocations == 0 or any(each.regressed for each in compare(result, stored)):
+    if any(each.regressed for each in _compare(result, stored)):
         return None
-    before = stored.each_device()
+    before = [was for _, was in match_devices(list(used_devices(result.measured())), stored)]
+    lowered = {
+        name: Peak(_lower(region.peak, stored.regions.get(name, region).peak))
+        for name, region in entry.regions.items()
+    }
     return replace(
         entry,
         peak=min(entry.peak, stored.peak),
         unreleased=_lower(entry.unreleased, stored.unreleased),
-        regions={
-            name: Peak(_lower(region.peak, stored.regions.get(name, region).peak))
-            for name, region in entry.regions.items()
-        },
+        regions=stored.regions | lowered,
         devices=[
-            DeviceEntry(min(now.peak, was.peak), _lower(now.unreleased, was.unreleased))
-            for now, was in zip(entry.devices, before + entry.devices[len(before) :], strict=False)
+            DeviceEntry(min(now.peak, (was or now).peak), _lower(now.unreleased, (was or now).unreleased))
+            for now, was in zip(entry.devices, before, strict=False)
         ],
     )
+
+
+def _compare(result: Result, stored: Entry) -> Iterable[Comparison]:
+    return compare(result.measured(), stored, parse_tolerance(result.tolerance))
 
 
 def _lower(now: int | None, was: int | None) -> int | None:
@@ -56,7 +65,9 @@ def _lower(now: int | None, was: int | None) -> int | None:
 
 
 def _entry(result: Result) -> Entry:
-    devices = [DeviceEntry(each.peak or 0, each.unreleased) for each in used_devices(result).values()]
+    used = used_devices(result.measured())
+    devices = [DeviceEntry(each.peak or 0, each.unreleased) for each in used.values()]
+    indices = list(map(index_of, used))
     return Entry(
         peak=result.peak or 0,
         unreleased=result.unreleased,
@@ -65,4 +76,5 @@ def _entry(result: Result) -> Entry:
         unreleased_sites=result.unreleased_sites,
         regions={name: region for name, region in result.regions.items() if region.peak is not None},
         devices=devices if len(devices) > 1 else [],
+        device_indices=[] if indices == list(range(len(indices))) else indices,
     )

@@ -1,13 +1,30 @@
 """What is known of each test and of a run: plain data, and the JSON report's schema."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import Struct
+
+from pytest_gpumem.analysis.figures import TOTALS, Figures, Size, Totals
+from pytest_gpumem.measuring.measured import Blame, Figure, Holder, Measured
 
 REPORT_FORMAT = 1
+STORED_SITES = 10
 
-Size = Annotated[int, Meta(ge=0)]
-Status = Literal["ok", "new", "improved", "regressed", "over-budget", "unmeasured"]
+Status = Literal[
+    "out-of-memory",
+    "growing",
+    "over-budget",
+    "regressed",
+    "no-baseline",
+    "unmeasured",
+    "new",
+    "improved",
+    "ok",
+]
+"""Most urgent first."""
+Outcome = Literal["passed", "failed", "skipped"]
 
 
 class Peak(Struct):
@@ -30,22 +47,11 @@ class Entry(Struct):
     regions: dict[str, Peak] = {}
     devices: list[DeviceEntry] = []
     """Only with several, in order of index."""
+    device_indices: list[Size] = []
+    """Of `each_device`. Left out for the first ones, where matching by order comes to the same."""
 
     def each_device(self) -> list[DeviceEntry]:
         return self.devices or [DeviceEntry(self.peak, self.unreleased)]
-
-
-class DeviceFigures(Struct):
-    peak: Size | None = None
-    unreleased: Size | None = None
-    unreleased_count: Size | None = None
-    allocations: Size | None = None
-    earlier_freed: Size | None = None
-    earlier_freed_count: Size | None = None
-    workspace: Size | None = None
-    start: Size | None = None
-    device_peak: Size | None = None
-    reserved: Size | None = None
 
 
 class Budgets(Struct, omit_defaults=True):
@@ -54,26 +60,10 @@ class Budgets(Struct, omit_defaults=True):
     regions: dict[str, Size] = {}
 
 
-class SourceLine(Struct):
-    line: int
-    size: Size
-    source: str = ""
+class Violation(Struct, frozen=True):
+    """A figure above a budget or a baseline."""
 
-
-class Blame(Struct):
-    """One site's share of a figure."""
-
-    site: str
-    path: str
-    """The site's file, as an editor opens it from the rootdir."""
-    size: Size
-    count: Size
-    lines: list[SourceLine] = []
-    """Largest first."""
-
-
-class Violation(Struct):
-    figure: Literal["peak", "unreleased"]
+    figure: Figure
     limit: Size
     actual: Size
     device: str | None = None
@@ -84,64 +74,104 @@ class Violation(Struct):
     """Who makes up `actual`, largest first."""
 
 
-class Holder(Struct):
-    """Unreleased memory, and what keeps it."""
+class Problem(Struct, frozen=True):
+    """Any other reason for which the gate doesn't pass a test."""
 
-    site: str
-    size: Size
-    count: Size = 1
-    tensor: str | None = None
-    """Dtype and shape, as `float32[4, 512]`."""
-    path: str | None = None
-    """From a root to the tensor; None when no holder was found."""
-
-
-class Result(Struct, kw_only=True):
-    nodeid: str
     status: Status
+    text: str
+    figure: Figure = "peak"
+    """The one that it is about, which says whether it is known after the body or after teardown."""
+    place: str | None = None
+    """As `path:line`."""
+    sites: list[Blame] = []
+    details: list[str] = []
+
+
+@dataclass(frozen=True, kw_only=True)
+class Identity:
+    nodeid: str
     path: str | None
     """The test's file under the rootdir; None for one outside it, which gets no baseline."""
     name: str
     platform: str = ""
-    outcome: Literal["passed", "failed", "skipped"] = "passed"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(Totals, Identity):
+    """A test's row in the reports."""
+
+    status: Status
+    outcome: Outcome = "passed"
     judged: bool = True
-    """False when the test failed or skipped by itself: its figures are then never recorded."""
-    peak: Size | None = None
-    unreleased: Size | None = None
-    unreleased_count: Size | None = None
-    allocations: Size | None = None
-    earlier_freed: Size | None = None
-    earlier_freed_count: Size | None = None
-    workspace: Size | None = None
+    """False when the test didn't run to its end: its figures are then never recorded."""
     baseline: Entry | None = None
     tolerance: str = "2%+1K"
-    notes: list[str] = []
-    hints: list[str] = []
+    notes: list[str] = field(default_factory=list)
+    note_kinds: list[str] = field(default_factory=list)
+    """One for each note. Older reports have none."""
+    hints: list[str] = field(default_factory=list)
     """Likely causes of a violation, and what to do about them."""
-    violations: list[Violation] = []
+    violations: list[Violation] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
     budgets: Budgets = field(default_factory=Budgets)
-    peak_sites: dict[str, Size] = {}
-    unreleased_sites: dict[str, Size] = {}
-    regions: dict[str, Peak] = {}
-    devices: dict[str, DeviceFigures] = {}
-    peak_blame: list[Blame] = []
-    unreleased_blame: list[Blame] = []
-    holders: list[Holder] = []
+    peak_sites: dict[str, Size] = field(default_factory=dict)
+    unreleased_sites: dict[str, Size] = field(default_factory=dict)
+    regions: dict[str, Peak] = field(default_factory=dict)
+    devices: dict[str, Figures] = field(default_factory=dict)
+    peak_blame: list[Blame] = field(default_factory=list)
+    unreleased_blame: list[Blame] = field(default_factory=list)
+    holders: list[Holder] = field(default_factory=list)
     detail: dict[str, Any] | None = None
     """Curves and operator tables for the HTML page."""
+
+    def measured(self) -> Measured:
+        """Enough to compare with another baseline."""
+        devices = self.devices or {"": Figures(**{name: getattr(self, name) for name in TOTALS})}
+        regions = {name: Measured({"": Figures(region.peak)}) for name, region in self.regions.items()}
+        return Measured(devices, regions=regions)
 
 
 class Run(Struct, kw_only=True):
     format: int = REPORT_FORMAT
     platform: str
     torch: str
+    plugin: str | None = None
+    """The version of pytest-gpumem."""
     device: str = ""
     """What was measured, in words."""
+    card: str | None = None
     dry_run: str | None = None
     """The GPU that a dry run stood in for."""
     threads: int | None = None
     """torch's thread count, where CPU tensors were measured."""
     baselines: str | None = "baselines"
     """The baselines folder under the rootdir; None for one outside it."""
+    failed: bool = False
+    """Whether strict failed the run as a whole. A note says why."""
     notes: list[str] = []
     tests: list[Result] = []
+
+
+def measured_fields(measured: Measured) -> dict[str, Any]:
+    """Those of a Result's fields that come straight from what was measured."""
+    total, at_peak = measured.total, measured.sites_on(measured.highest_device, "peak")[:STORED_SITES]
+    unreleased = [site for device in measured.sites for site in measured.sites_on(device, "unreleased")]
+    unreleased.sort(key=lambda site: -site.size)
+    return {
+        **{name: getattr(total, name) for name in TOTALS},
+        "judged": measured.ending == "completed",
+        "devices": measured.devices or {},
+        "regions": {name: Peak(region.total.peak) for name, region in measured.regions.items()},
+        "peak_blame": at_peak,
+        "unreleased_blame": unreleased[:STORED_SITES],
+        "peak_sites": _stored_sites(at_peak),
+        "unreleased_sites": _stored_sites(unreleased),
+    }
+
+
+def _stored_sites(blamed: Iterable[Blame]) -> dict[str, int]:
+    """The largest few, as a baseline keeps them."""
+    sizes: dict[str, int] = {}
+    for site in blamed:
+        sizes[site.site] = sizes.get(site.site, 0) + site.size
+    return dict(sorted(sizes.items(), key=lambda site: (-site[1], site[0]))[:STORED_SITES])

@@ -1,17 +1,26 @@
 """The pytest plugin. The only code that imports pytest.
 
-Every pytest run imports this module, so all that isn't needed by an idle plugin is imported late.
+Every pytest run imports this module. It registers the other parts when, and only when, something asks.
 """
 
+from collections.abc import Generator
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import pytest
 
+from pytest_gpumem.errors import GpumemError
 from pytest_gpumem.plugin import options
-from pytest_gpumem.plugin.activation import Activation, activation_key
+from pytest_gpumem.plugin.keys import REPORT_ATTRIBUTE, asked_key, gate_failure
 
 if TYPE_CHECKING:
-    from pytest_gpumem.api.body import GpumemFixture
+    from pytest_gpumem.plugin.fixture import GpumemFixture
+    from pytest_gpumem.plugin.measuring import MeasuringPlugin
+    from pytest_gpumem.plugin.reporting import ReportPlugin
+    from pytest_gpumem.plugin.settings import Settings
+
+_WORKER_ERROR = "gpumem_error"
+_ACTIVATION = "gpumem-activation"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -33,15 +42,138 @@ def pytest_configure(config: pytest.Config) -> None:
         "to these budgets; gpumem(False) leaves it alone",
     )
     if not config.getoption("no_gpumem") and not config.getoption("help"):
-        activation = config.stash[activation_key] = Activation(config)
-        config.pluginmanager.register(activation, "gpumem-activation")
         with options.usage_errors():
-            activation.configure()
+            config.pluginmanager.register(Activation(config), _ACTIVATION)
 
 
 @pytest.fixture
 def gpumem(request: pytest.FixtureRequest) -> "GpumemFixture":
     """Regions, exclusions and growth checks. Asking for this fixture is enough to have a test measured."""
-    from pytest_gpumem.plugin.fixture import make_fixture
+    from pytest_gpumem.plugin.fixture import GpumemFixture
 
-    return make_fixture(request.node)
+    request.node.stash[asked_key] = True
+    return GpumemFixture(request.node if request.config.pluginmanager.has_plugin(_ACTIVATION) else None)
+
+
+class Activation:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._is_worker = hasattr(config, "workerinput")
+        self._reporting: ReportPlugin | None = None
+        self._measuring: MeasuringPlugin | None = None
+        self._error: str | None = None
+        options.check_ini_keys(config)
+        options.start_dry_run(config.option)  # on a remote worker; elsewhere it has started
+        given = [option for option in options.OPTIONS if config.getoption(option.key) is not None]
+        try:
+            in_ini = options.parse_switch(options.ini_value(config, "gpumem"))
+        except GpumemError as error:
+            raise GpumemError(f"the ini key gpumem: {error}") from None
+        self._every_test = config.getoption("gpumem") or in_ini or any(each.implies_gpumem for each in given)
+        self._has_options = bool((self._every_test or given) and self._settings)
+
+    @cached_property
+    def _settings(self) -> "Settings":
+        from pytest_gpumem.plugin.settings import Settings
+
+        return Settings(self._config, every_test=self._every_test)
+
+    def _start_reporting(self) -> "ReportPlugin":
+        if self._reporting is None:
+            from pytest_gpumem.plugin.reporting import ReportPlugin
+
+            self._reporting = ReportPlugin(self._config, self._settings)
+            self._config.pluginmanager.register(self._reporting, "gpumem-reporting")
+        return self._reporting
+
+    def _start_measuring(self) -> "MeasuringPlugin":
+        """This imports, binds and patches all that a test will need, so it comes before any fixture."""
+        if self._measuring is None:
+            from pytest_gpumem.plugin.context import RunContext, received_by_worker
+            from pytest_gpumem.plugin.dry_run import DryRunPlugin
+            from pytest_gpumem.plugin.measuring import MeasuringPlugin
+
+            config = self._config
+            given = received_by_worker(config) if self._is_worker else self._start_reporting().for_tests()
+            context = RunContext(config, self._settings, *given)
+            self._measuring = MeasuringPlugin(context)
+            config.pluginmanager.register(self._measuring, "gpumem-measuring")
+            if context.run.dry_run:  # registered later, so that its wrappers are the inner ones
+                config.pluginmanager.register(DryRunPlugin(context.finder), "gpumem-dry-run")
+        return self._measuring
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        if self._every_test:
+            from pytest_gpumem.plugin.baselines import COLLECTED_TESTS, CollectedTests
+
+            self._config.pluginmanager.register(CollectedTests(self._config), COLLECTED_TESTS)
+        if self._has_options and not self._is_worker:
+            with options.usage_errors():
+                self._start_reporting().prepare()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        marked = [item for item in session.items if _asks(item)]
+        if not marked and not (self._has_options and session.items):
+            return
+        from pytest_gpumem.plugin.settings import read_markers
+
+        try:
+            for item in marked:
+                read_markers(item)
+            if not self._config.getoption("collectonly"):
+                self._start_measuring()
+        except GpumemError as error:
+            if not self._is_worker:
+                raise pytest.UsageError(f"gpumem: {error}") from None
+            # xdist shows a worker's exception as an internal error, so the controller raises this one.
+            self._config.workeroutput[_WORKER_ERROR] = str(error)  # type: ignore[attr-defined]
+            session.items.clear()
+
+    def _start_late(self, item: pytest.Item) -> "MeasuringPlugin | None":
+        if self._measuring is not None or not _asks(item):
+            return None
+        try:
+            return self._start_measuring()
+        except GpumemError as error:
+            raise gate_failure(f"gpumem: {error}") from None
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        """A fixture may have added the marker, or asked for ours."""
+        if measuring := self._start_late(item):
+            measuring.test_for(item)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
+        """So may the body, too late."""
+        __tracebackhide__ = True
+        returned = yield
+        if measuring := self._start_late(item):
+            measuring.test_for(item).end_body(None)
+        return returned
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if not self._is_worker and (self._reporting is not None or hasattr(report, REPORT_ATTRIBUTE)):
+            self._start_reporting().take(report)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: object) -> None:
+        self._error = self._error or getattr(node, "workeroutput", {}).get(_WORKER_ERROR)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        try:
+            return (yield)
+        finally:
+            if self._error is not None:
+                raise pytest.UsageError(f"gpumem: {self._error}")
+
+
+def _asks(item: pytest.Item) -> bool:
+    return (
+        item.get_closest_marker("gpumem") is not None
+        or "gpumem" in getattr(item, "fixturenames", ())
+        or asked_key in item.stash
+    )

@@ -1,34 +1,76 @@
-"""Tie the `gpumem` fixture to its test's body."""
+"""The `gpumem` fixture: a test's view of its measured body."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 import pytest
 
-from pytest_gpumem.api.body import Body, GpumemFixture
 from pytest_gpumem.errors import GpumemError
-from pytest_gpumem.plugin.activation import activation_key, asked_key
-from pytest_gpumem.plugin.markers import read_markers
+from pytest_gpumem.measuring.body import Body
+from pytest_gpumem.measuring.growth import measure_growth
+from pytest_gpumem.measuring.measurement import Measurement
+from pytest_gpumem.plugin.measured_test import test_key
+from pytest_gpumem.plugin.settings import read_markers
+from pytest_gpumem.sizes import parse_size
+from pytest_gpumem.text_files import storable
 
-body_key = pytest.StashKey[Body]()
-"""On a measured test, while its body runs."""
 
+class GpumemFixture:
+    """The `gpumem` fixture."""
 
-def make_fixture(item: pytest.Item) -> GpumemFixture:
-    activation = item.config.stash.get(activation_key, None)
-    item.stash[asked_key] = True
+    def __init__(self, item: pytest.Item | None) -> None:
+        """`item` is None when the plugin is off."""
+        self._item = item
 
-    def body() -> Body | None:
-        if activation is None or read_markers(item).wanted is False:
+    @contextmanager
+    def region(self, name: str, *, max_peak: int | str | None = None) -> Iterator[Measurement]:
+        """Measure a named part of the test. Regions nest, and get baselines."""
+        if not isinstance(name, str) or not name:
+            raise GpumemError(f'A region needs a name, as in region("forward"), and got {name!r}.')
+        budget = None if max_peak is None else parse_size(max_peak)
+        body = self._body()
+        if body is None:
+            yield Measurement(_skip)
+            return
+        with body.region(storable(name), budget) as scope:
+            yield Measurement(lambda: scope)
+
+    @contextmanager
+    def excluded(self) -> Iterator[None]:
+        """Take what is allocated inside out of `peak` and `unreleased`: for autotuning and compiling."""
+        body = self._body()
+        if body is None:
+            yield
+            return
+        with body.leaving_out(body.recorder.excluded):
+            yield
+
+    def assert_no_growth(self, step: Callable[[], object], *, warmup: int = 2, rounds: int = 3) -> None:
+        """Call `step` repeatedly, and fail if more than one round after the warm-up leaves memory behind."""
+        __tracebackhide__ = True
+        if not callable(step):
+            raise GpumemError("assert_no_growth needs a function to call. Pass `step`, not `step()`.")
+        for name, count, least in (("warmup", warmup, 0), ("rounds", rounds, 1)):
+            if type(count) is not int or count < least:
+                raise GpumemError(f"assert_no_growth: {name} is {count!r}. Use a whole number from {least}.")
+        body = self._body()
+        for _ in range(warmup if body else warmup + rounds):
+            step()
+        if body and self._item:
+            self._item.stash[test_key].check_growth(measure_growth(step, rounds, body.scope))
+
+    def _body(self) -> Body | None:
+        """None for a test that is left alone."""
+        if self._item is None or read_markers(self._item).wanted is False:
             return None
-        found = item.stash.get(body_key, None)
-        if found is None:
+        test = self._item.stash.get(test_key, None)
+        if test is None or test.body is None or not test.body.is_running:
             raise GpumemError(
                 "The gpumem fixture works only in the body of a measured test. Use it there, and not in a "
                 "fixture's set-up or teardown; and take it as an argument, or mark the test."
             )
-        return found
-
-    return GpumemFixture(body, _skip, lenient=activation is not None and activation.settings().policy.warn)
+        return test.body
 
 
 def _skip() -> NoReturn:

@@ -3,7 +3,7 @@
 import argparse
 import difflib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 import pytest
 
 from pytest_gpumem.errors import GpumemError
+from pytest_gpumem.plugin.compat import written_ini
 
 
 class Option(NamedTuple):
@@ -90,7 +91,7 @@ def check_ini_keys(config: pytest.Config) -> None:
     """pytest only warns of an unknown key, and a misspelt budget would gate nothing."""
     keys = ["gpumem", "gpumem_ignore", *(option.key for option in OPTIONS if option.has_ini_key)]
     flags_only = {option.key: option.flag for option in OPTIONS if not option.has_ini_key}
-    for key in _written_ini(config):
+    for key in written_ini(config):
         if key in flags_only:
             raise GpumemError(f"{key} is no ini key, so that it is never left on. Pass {flags_only[key]}.")
         if key.startswith("gpumem") and key not in keys:
@@ -102,7 +103,7 @@ def ini_value(config: pytest.Config, key: str) -> object:
     try:
         value = config.getini(key)
     except (TypeError, ValueError, pytest.UsageError):
-        value = _written_ini(config).get(key, "?")
+        value = written_ini(config).get(key, "?")
         value = getattr(value, "value", value)
     return None if value == "" else value
 
@@ -113,13 +114,9 @@ def parse_switch(value: object) -> bool:
     return value
 
 
-def _written_ini(config: pytest.Config) -> Mapping[str, object]:
-    return vars(config).get("_inicfg") or vars(config).get("inicfg") or {}
-
-
 def _refuse_near_miss(kind: str, word: str, known: list[str]) -> None:
     """A conftest may define other names with our prefix."""
-    if close := difflib.get_close_matches(word, known, n=1, cutoff=0.8):
+    if close := difflib.get_close_matches(word[:100], known, n=1, cutoff=0.8):
         raise GpumemError(f"unknown {kind} {word}. Did you mean {close[0]}?")
 
 

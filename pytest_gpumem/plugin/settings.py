@@ -1,16 +1,17 @@
-"""A run's options and ini keys, checked."""
+"""What the user asked for, checked: a run's options and ini keys, and a test's markers."""
 
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import pytest
 
 from pytest_gpumem.errors import GpumemError
 from pytest_gpumem.gate.baselines.store import parse_platform
-from pytest_gpumem.gate.budgets import Limits, parse_device, parse_globs, parse_tolerance
-from pytest_gpumem.gate.policy import Policy
+from pytest_gpumem.gate.budgets import Limits, parse_keywords, parse_tolerance
+from pytest_gpumem.gate.checks import Policy
+from pytest_gpumem.measuring.arguments import parse_device, parse_globs
 from pytest_gpumem.plugin.options import OPTIONS, ini_value, parse_switch
 from pytest_gpumem.sizes import parse_size
 
@@ -83,3 +84,26 @@ def _parse_count(value: object) -> int:
     if not text.isdecimal() or len(text) > 10 or int(text) >= 1 << 32:
         raise GpumemError(f"{text[:40]!r} won't do. Write a whole number, from 0 to 4294967295.")
     return int(text)
+
+
+class Marking(NamedTuple):
+    wanted: bool | None
+    """What the closest marker says; None with no marker."""
+    keywords: dict[str, Any]
+
+
+def read_markers(item: pytest.Item) -> Marking:
+    markers = list(item.iter_markers("gpumem"))
+    if len(markers) > 1 and (callspec := getattr(item, "callspec", None)):
+        # pytest lists a parameter's markers after the function's, though they are closer.
+        markers.sort(key=lambda marker: not any(marker is own for own in callspec.marks))
+    wanted, keywords = None, {}
+    try:
+        for marker in reversed(markers):
+            if len(marker.args) > 1 or not all(isinstance(each, bool) for each in marker.args):
+                raise GpumemError(f"only False goes without a keyword. Write max_peak={marker.args[0]!r}.")
+            wanted = all(marker.args)
+            keywords.update(parse_keywords(marker.kwargs))
+    except GpumemError as error:
+        raise GpumemError(f"the marker on {item.nodeid}: {error}") from None
+    return Marking(wanted, keywords)

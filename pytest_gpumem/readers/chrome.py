@@ -17,6 +17,7 @@ Args = TypeVar("Args")
 # Kineto and Paddle print their JSON by hand, and these slips of theirs are harmless.
 _BARE_WORD = re.compile(rb'(":\s{0,8})(?:N/A|-?nan|-?inf(?:inity)?)(?=\s{0,8}[,}])', re.IGNORECASE)
 _BACKSLASH = re.compile(rb'(\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4}))|\\')
+_THREAD = re.compile(r"(?:stream )?([0-9]{1,20})(?:\(.*\))?")
 _RAW_WHITESPACE = bytes.maketrans(b"\t\n\r", b"   ")
 
 
@@ -92,5 +93,5 @@ def _decode_leniently(data: bytes, shape: Any) -> Any:
 
 def thread_id(tid: int | str) -> int | str:
     """One thread can be `25738`, `"25738"` and `"25738(C++)"` in one file, and stream 7 `"stream 7"`."""
-    number = re.fullmatch(r"(?:stream )?([0-9]{1,20})(?:\(.*\))?", tid) if isinstance(tid, str) else None
+    number = _THREAD.fullmatch(tid) if isinstance(tid, str) else None
     return int(number[1]) if number else tid

@@ -1,8 +1,8 @@
 """Find trace files and get their bytes, within limits."""
 
-import codecs
 import gzip
 import io
+import json
 import os
 import zlib
 from collections.abc import Callable
@@ -31,7 +31,7 @@ def newest_first(folder: Path) -> list[Path]:
 
 
 def read_content(path: Path, progress: Progress) -> bytes:
-    """A file's bytes, gunzipped, and as UTF-8 if a byte order mark says that they are text."""
+    """A file's bytes, gunzipped, and as UTF-8 if they are text in another encoding."""
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         if size > MAX_BYTES:
@@ -39,9 +39,8 @@ def read_content(path: Path, progress: Progress) -> bytes:
         data = _read_all(file, progress, MAX_BYTES)
     if data.startswith(b"\x1f\x8b"):
         data = _gunzip(data, progress)
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        data = data.decode("utf-16", "replace").encode()
-    data = data.removeprefix(codecs.BOM_UTF8)
+    if (encoding := json.detect_encoding(data)) != "utf-8":
+        data = data.decode(encoding, "replace").encode()
     if not data or data.isspace():
         raise BadTrace("is empty. Let the recorder finish, or record it again.")
     if len(data) > CHUNK_BYTES:

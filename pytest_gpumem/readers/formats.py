@@ -24,6 +24,9 @@ _RUN_METADATA = re.compile(rb"(?:\n%b){3}/" % _VARINT)
 _XSPACE = re.compile(rb"\n%b(?:\x08%b)?\x12%b[/A-Z]" % (_VARINT, _VARINT, _VARINT))
 _PROTOBUF_TEXT = re.compile(rb"(?:\s|#[^\n]*\n)*(dev_stats|step_stats|cost_graph|partition_graphs)[\s:]*[{<]")
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
+_JSON = re.compile(rb"\s*[{\[]")
+_MEMORY_TIMELINE = re.compile(rb"\s*\[\s*\[[-\d\s\]]|.*<title>GPU Memory Timeline", re.DOTALL)
+_EXPORT_A_TRACE = "(use export_chrome_trace of torch.profiler.profile(profile_memory=True))"
 
 
 def read_any(data: bytes) -> Trace:
@@ -38,7 +41,9 @@ def read_any(data: bytes) -> Trace:
         return run_metadata.read_run_metadata(data, as_text=False, bare=not _RUN_METADATA.match(head))
     if first := _PROTOBUF_TEXT.match(head):
         return run_metadata.read_run_metadata(data, as_text=True, bare=first[1] == b"dev_stats")
-    if re.match(rb"\s*[{\[]", data):
+    if _MEMORY_TIMELINE.match(head):
+        raise Foreign(f"it is from export_memory_timeline, which keeps no allocations {_EXPORT_A_TRACE}")
+    if _JSON.match(data):
         return _read_json(data)
     raise Foreign(_describe(head))
 
@@ -50,6 +55,10 @@ def _read_json(data: bytes) -> Trace:
     if (memory.increase_bytes is not None) if memory else (isinstance(schema, str) and "." in schema):
         return paddle.read_paddle_json(events)
     if memory is None and schema is None:
+        if any(event.pid == "CPU functions" for event in events):
+            raise Foreign(
+                f"it is from torch's legacy profiler, which exports no allocations {_EXPORT_A_TRACE}"
+            )
         if categories & {"op", "tensor", "memory"}:
             return tensorflow_timeline.read_timeline(data)
         if events and categories.isdisjoint([*kineto.SPAN_KINDS, *kineto.ACTIVITY_KINDS]):

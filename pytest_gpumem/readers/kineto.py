@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from functools import cache
+from operator import attrgetter
 from typing import Literal
 
 from pytest_gpumem.readers.chrome import Event, ProfilerArgs, thread_id
@@ -42,7 +43,7 @@ _NO_ARGS = ProfilerArgs()
 def read_kineto(events: list[Event[ProfilerArgs]]) -> Trace:
     trace = Trace("kineto")
     calls = _add_work(trace, events)
-    _add_memory(trace, [event for event in events if event.name in ("[memory]", "[OutOfMemory]")])
+    _add_memory(trace, [event for event in events if event.name in ("[memory]", "[OutOfMemory]")], calls)
     for log in trace.memory.values():
         add_stacks(log, calls)
     _name_activities_as_memory(trace)
@@ -73,7 +74,7 @@ def _add_work(trace: Trace, events: list[Event[ProfilerArgs]]) -> dict[Thread, l
     return calls
 
 
-def _add_memory(trace: Trace, events: list[Event[ProfilerArgs]]) -> None:
+def _add_memory(trace: Trace, events: list[Event[ProfilerArgs]], calls: dict[Thread, list[Call]]) -> None:
     records: dict[tuple[str, int | str], list[Record]] = defaultdict(list)
     failures: dict[tuple[str, int | str], list[Record]] = defaultdict(list)
     thread_of, device_of, stack_of = cache(thread_id), cache(_device_name), cache(site_stack)
@@ -95,10 +96,20 @@ def _add_memory(trace: Trace, events: list[Event[ProfilerArgs]]) -> None:
         add_log(trace, name, records[device, pid])
         if failed := failures[device, pid]:
             log = trace.memory.setdefault(name, MemoryLog(unknown_because="no allocation succeeded"))
-            log.out_of_memory = sorted(
-                OutOfMemory(bisect_right(log.times or (), r.time), min(abs(r.size), MAX_REQUEST))
-                for r in failed
-            )
+            log.out_of_memory = _failed_requests(sorted(failed, key=attrgetter("time")), log, calls)
+
+
+def _failed_requests(
+    failed: list[Record], log: MemoryLog, calls: dict[Thread, list[Call]]
+) -> list[OutOfMemory]:
+    requests = MemoryLog(
+        [1] * len(failed), times=[r.time for r in failed], threads=[r.thread or 0 for r in failed]
+    )
+    add_stacks(requests, calls)
+    return [
+        OutOfMemory(bisect_right(log.times or (), r.time), min(abs(r.size), MAX_REQUEST), stack or r.stack)
+        for r, stack in zip(failed, requests.stacks or [()] * len(failed), strict=True)
+    ]
 
 
 def _device_name(kind: int, index: int, given: str | int | None) -> str:

@@ -144,7 +144,7 @@ def _replay(entries: list[_Entry], free: str, stacks: StackTable) -> MemoryLog:
         elif entry.action in POOL_SIGNS:
             log.reservations.append(Reservation(len(events), POOL_SIGNS[entry.action] * entry.size))
         elif entry.action == "oom":
-            log.out_of_memory.append(OutOfMemory(len(events), entry.size))
+            log.out_of_memory.append(OutOfMemory(len(events), entry.size, stacks.origin(entry.frames)[0]))
     log.sizes = [event.size if event.action == "alloc" else -event.size for event in events]
     log.addresses = [event.addr for event in events if event.addr is not None]
     if len(log.addresses) != len(events):

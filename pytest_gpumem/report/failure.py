@@ -1,57 +1,55 @@
 """The text of a failure, which must read well alone."""
 
-import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from textwrap import TextWrapper
+from typing import NamedTuple
 
-from pytest_gpumem.gate.blame import growth_by_site
-from pytest_gpumem.gate.results import Blame, Holder, Result, Violation
+from pytest_gpumem.gate.results import Problem, Result, Violation
+from pytest_gpumem.measuring.measured import FIGURES, Blame, Holder
 from pytest_gpumem.report.trace_text import printable
 from pytest_gpumem.sizes import format_size
 
 _SHOWN_SITES = 4
-_WIDTH = 79
+_WRAPPER = TextWrapper(79, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
 
 
-def failure_text(result: Result, violations: Sequence[Violation], command: str) -> str:
-    """For violations of one figure. `command` is the one that records this test's baseline."""
+def failure_text(result: Result, findings: Sequence[Violation | Problem], command: str) -> str:
+    """`command` is the one that records this test's baseline."""
+    problems = [each for each in findings if isinstance(each, Problem)]
+    violations = [each for each in findings if isinstance(each, Violation)]
     lines: list[str] = []
     explained = set()
-    for violation in violations:
-        if (violation.device, violation.region) not in explained:  # over both budget and baseline
-            explained.add((violation.device, violation.region))
+    for violation in sorted(violations, key=lambda each: FIGURES.index(each.figure)):
+        subject = violation.figure, violation.device, violation.region
+        if subject not in explained:  # over both budget and baseline
+            explained.add(subject)
             lines += [*_headline(result, violation), "", *_sites(result, violation), ""]
-    if violations[0].figure == "unreleased":
+    if any(violation.figure == "unreleased" for violation in violations):
         lines += [line for holder in result.holders for line in _holder(holder)]
+    for problem in problems:
+        lines += f"gpumem: {problem_text(problem)}".split("\n")
     lines += _remarks(result)
-    if any(violation.baseline is None for violation in violations):
-        keyword = "max_peak" if violations[0].figure == "peak" else "max_leak"
-        needed = max(violation.actual for violation in violations if violation.baseline is None)
-        lines.append(f"If this is intended, raise the budget: {keyword}={needed} or more")
+    for figure, keyword in zip(FIGURES, ("max_peak", "max_leak"), strict=True):
+        if needed := [each.actual for each in violations if each.baseline is None and each.figure == figure]:
+            lines.append(f"If this is intended, raise the budget: {keyword}={max(needed)} or more")
     if any(violation.baseline is not None for violation in violations):
         lines.append(f"If this is intended, accept the new baseline: {command}")
+    if any(problem.status == "no-baseline" for problem in problems):
+        lines.append(f"Record one: {command}")
     return "\n".join(map(printable, lines))
 
 
-def objection_text(result: Result, objection: str, command: str) -> str:
-    remedy = [f"Record one: {command}"] if result.status == "new" else []
-    return "\n".join(map(printable, [f"gpumem: {objection}", *_remarks(result), *remedy]))
-
-
-def out_of_memory_text(
-    device: str,
-    request: int,
-    own: Sequence[Blame],
-    own_size: int,
-    before: int,
-    left_by: Sequence[tuple[int, str]],
-) -> str:
-    lines = [
-        f"A request for {format_size(request)} on {device} failed. The body held {format_size(own_size)}:"
-    ]
-    lines += [line for site in own[:_SHOWN_SITES] for line in _site(site, format_size(site.size).rjust(10))]
-    lines.append(f"Fixtures, imports and earlier tests held {format_size(before)} when the body began.")
-    lines += [f"{format_size(size):>10}  left unreleased by {nodeid}" for size, nodeid in left_by]
+def problem_text(problem: Problem) -> str:
+    lines = [problem_headline(problem), *_largest(problem.sites), *problem.details]
     return "\n".join(map(printable, lines))
+
+
+def problem_headline(problem: Problem) -> str:
+    return problem.text if problem.place is None else f"{problem.text} See {problem.place}"
+
+
+def _largest(sites: Sequence[Blame]) -> list[str]:
+    return [line for site in sites[:_SHOWN_SITES] for line in _site(site, f"{format_size(site.size):>10}")]
 
 
 def _headline(result: Result, violation: Violation) -> list[str]:
@@ -71,7 +69,7 @@ def _headline(result: Result, violation: Violation) -> list[str]:
 
 def _sites(result: Result, violation: Violation) -> list[str]:
     """Growth since the baseline, if its sites are those of this figure; else the largest."""
-    baseline, growths = result.baseline, []
+    baseline, changes = result.baseline, []
     if (
         baseline is not None
         and violation.region is None
@@ -79,20 +77,38 @@ def _sites(result: Result, violation: Violation) -> list[str]:
     ):
         total = getattr(baseline, violation.figure)
         stored = baseline.peak_sites if violation.figure == "peak" else baseline.unreleased_sites
-        if total is not None and (stored or not total):
-            growths = growth_by_site(violation.sites, stored, total)
-    if not growths:
-        largest = violation.sites[:_SHOWN_SITES]
-        return [
-            "      size  site",
-            *(line for site in largest for line in _site(site, f"{format_size(site.size):>10}")),
-        ]
+        # With several devices, the stored sites may be another's.
+        if total is not None and (stored or not total) and violation.baseline in (None, total):
+            changes = _grown_sites(violation.sites, stored, total)
+    if not changes:
+        return ["      size  site", *_largest(violation.sites)]
     lines = [f"{'before':>10}  {'now':>10}  {'change':>10}  site"]
-    for growth in growths[:_SHOWN_SITES]:
+    for growth in changes[:_SHOWN_SITES]:
         before = ("" if growth.exact else "<=") + format_size(growth.before)
         change = format_size(growth.change, signed=True)
         lines += _site(growth.site, f"{before:>10}  {format_size(growth.site.size):>10}  {change:>10}")
     return lines
+
+
+class _SiteChange(NamedTuple):
+    site: Blame
+    before: int
+    exact: bool
+    """False when the baseline didn't list the site, and `before` is the most that it can have had."""
+
+    @property
+    def change(self) -> int:
+        return self.site.size - self.before
+
+
+def _grown_sites(now: Iterable[Blame], stored: Mapping[str, int], total: int) -> list[_SiteChange]:
+    """Since a baseline of `total` bytes, most growth first."""
+    unlisted = max(0, min([total - sum(stored.values()), *stored.values()]))
+    changes = [
+        _SiteChange(site, stored.get(site.site, unlisted), site.site in stored or not unlisted)
+        for site in now
+    ]
+    return sorted((each for each in changes if each.change > 0), key=lambda each: -each.change)
 
 
 def _site(site: Blame, figures: str) -> list[str]:
@@ -121,12 +137,6 @@ def _remarks(result: Result) -> list[str]:
     for label, texts in (("Note", result.notes), ("Hint", result.hints)):
         for text in texts:
             first, *verbatim = text.split("\n")
-            lines += textwrap.wrap(
-                f"{label}: {first}",
-                _WIDTH,
-                subsequent_indent="  ",
-                break_long_words=False,
-                break_on_hyphens=False,
-            )
+            lines += _WRAPPER.wrap(f"{label}: {first}")
             lines += [f"    {line}" for line in verbatim]
     return lines

@@ -3,7 +3,6 @@
 import re
 
 from pytest_gpumem.gate.results import Result, Run
-from pytest_gpumem.gate.verdict import FIGURES
 from pytest_gpumem.report import overview
 from pytest_gpumem.report.failure import failure_text
 from pytest_gpumem.report.trace_text import printable
@@ -27,16 +26,13 @@ def markdown_text(run: Run, top: int, next_step: str | None = None) -> str:
         lines += ["", f"And {hidden:,} more.", ""] if hidden else [""]
     if notes := overview.notes(run):
         lines += [*(f"- {_text(note)}" for note in notes), ""]
-    for result in [result for result in results if result.violations][:_MOST_FAILURES]:
+    for result in [result for result in results if result.violations or result.problems][:_MOST_FAILURES]:
         lines += _failure(result)
     return "\n".join(lines) + "\n"
 
 
 def _failure(result: Result) -> list[str]:
-    by_figure = ([each for each in result.violations if each.figure == figure] for figure in FIGURES)
-    text = "\n\n".join(
-        failure_text(result, each, "pytest-gpumem accept REPORT.json") for each in by_figure if each
-    )
+    text = failure_text(result, [*result.violations, *result.problems], "pytest-gpumem accept REPORT.json")
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return [f"#### {_text(result.nodeid[:_LONGEST_NAME])}", "", f"{fence}text", text, fence, ""]
 

@@ -1,21 +1,22 @@
 """What the terminal's table and the Markdown one both say."""
 
-import re
 from collections import Counter
+from itertools import zip_longest
+from typing import get_args
 
-from pytest_gpumem.gate.results import Result, Run
+from pytest_gpumem.gate.results import Result, Run, Status
+from pytest_gpumem.report.failure import problem_headline
 from pytest_gpumem.sizes import format_size
 
 HEADERS = ("test", "peak", "baseline", "change", "unreleased", "budget", "status")
 
-_URGENCY = ("over-budget", "regressed", "unmeasured", "new", "improved", "ok")
+_URGENCY = get_args(Status)
 _SHOWN_NOTES = 10
-_PARTICULARS = re.compile(r"\S+:\d+|[\d.,]+ \w*B\b|\w+(?= is not modelled \()")
 
 
 def _is_failure(result: Result) -> bool:
     """Also one that --gpumem-warn or an update let pass."""
-    return result.outcome == "failed" or bool(result.violations)
+    return result.outcome == "failed" or bool(result.violations or result.problems)
 
 
 def shown_results(run: Run, top: int) -> tuple[list[Result], int]:
@@ -61,13 +62,18 @@ def _change(peak: int | None, baseline: int) -> str:
 
 
 def notes(run: Run) -> list[str]:
-    """One example of each kind of note that tests have, then the run's own."""
-    by_kind: dict[str, list[str]] = {}
+    """Each line that ran out of memory or grew, one example of each kind of note, then the run's own."""
+    by_kind: dict[object, list[str]] = {}
+    for result in run.tests:
+        for problem in result.problems:
+            kind = (problem.status, problem.place) if problem.place else problem.text
+            by_kind.setdefault(kind, []).append(f"{result.name}: {problem_headline(problem)}")
     for result in sorted(run.tests, key=lambda result: not _is_failure(result)):
         # Of a test that didn't run to its end, only the reason matters.
-        for note in result.notes if result.judged else result.notes[:1]:
+        shown = result.notes if result.judged else result.notes[:1]
+        for note, note_kind in zip_longest(shown, result.note_kinds[: len(shown)]):
             text = note.partition("\n")[0]
-            by_kind.setdefault(_PARTICULARS.sub("", text), []).append(f"{result.name}: {text}")
+            by_kind.setdefault(note_kind or text, []).append(f"{result.name}: {text}")
     lines = [f"{first} (and {len(rest)} like it)" if rest else first for first, *rest in by_kind.values()]
     if len(lines) > _SHOWN_NOTES:
         lines[_SHOWN_NOTES:] = [
@@ -80,16 +86,18 @@ def conclusion(run: Run, next_step: str | None = None) -> str:
     """The counts, the device, and what to do next."""
     counts: Counter[str] = Counter(result.status for result in run.tests)
     counted = ", ".join(f"{counts[status]} {status}" for status in _URGENCY if counts[status])
-    next_step = _next_step(counts) if next_step is None else next_step
+    next_step = "see the notes" if run.failed and counts else next_step or _next_step(counts)
     return f"{counted or 'no test was measured'} on {run.device or run.platform}; {next_step}"
 
 
 def _next_step(counts: Counter[str]) -> str:
+    if counts["out-of-memory"] or counts["growing"]:
+        return "see the lines above"
     if counts["over-budget"]:
         return "use less, or raise the budget"
     if counts["regressed"] or counts["improved"]:
         return "accept with --gpumem-update"
-    if counts["new"]:
+    if counts["new"] or counts["no-baseline"]:
         return "record with --gpumem-update"
     if counts["unmeasured"]:
         return "see the notes"

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -10,7 +11,7 @@ from pytest_gpumem.errors import GpumemError
 from pytest_gpumem.gate.budgets import parse_tolerance
 from pytest_gpumem.gate.results import REPORT_FORMAT, Run
 from pytest_gpumem.sizes import format_size
-from pytest_gpumem.text_files import decode, write_atomically
+from pytest_gpumem.text_files import decode, read_at_most, write_atomically
 
 MAX_BYTES = 1 << 30
 _REMEDY = "Name a file that --gpumem-json wrote."
@@ -37,8 +38,7 @@ def write_report(path: Path, text: str, *, append: bool = False) -> None:
 
 def read_report(path: Path) -> Run:
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+        data = read_at_most(path, MAX_BYTES)
         if len(data) > MAX_BYTES:
             raise GpumemError(f"{path} is over {format_size(MAX_BYTES)}. Split the run into shards.")
         plain = json.loads(decode(data))
@@ -58,7 +58,7 @@ def read_report(path: Path) -> Run:
         run = msgspec.convert(plain, Run)
         for result in run.tests:
             parse_tolerance(result.tolerance)
-            result.platform = result.platform or run.platform
+        run.tests = [each if each.platform else replace(each, platform=run.platform) for each in run.tests]
     except (msgspec.ValidationError, GpumemError, UnicodeError) as error:
         raise GpumemError(f"{path} is damaged: {error}. {_REMEDY}") from None
     return run
@@ -73,7 +73,10 @@ def merged(runs: Sequence[Run]) -> Run:
     return Run(
         platform=each("platform"),
         torch=each("torch"),
+        plugin=each("plugin") or None,
         device=each("device"),
+        card=each("card") or None,
+        failed=any(run.failed for run in runs),
         dry_run=each("dry_run") or None,
         threads=runs[0].threads,
         notes=list(dict.fromkeys(note for run in runs for note in run.notes)),

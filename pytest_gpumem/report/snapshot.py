@@ -1,9 +1,9 @@
 """An allocator snapshot, as PyTorch's memory viewer opens it: a pickle of plain containers."""
 
 import os
-import pickle
 import re
 from collections import defaultdict
+from pickle import dumps
 from typing import Any
 
 from pytest_gpumem.analysis.pairing import pair
@@ -18,11 +18,19 @@ from pytest_gpumem.trace import Frame, MemoryLog, Stack, Trace
 _PROTOCOL = 4
 _SMALL_SEGMENT = 2 << 20
 
+_GPU = re.compile(r"cuda:(0|[1-9][0-9]{0,2})")
+
 _Record = dict[str, Any]
 
 
-@collector_paused()
 def write_snapshot(trace: Trace, path: str | os.PathLike[str]) -> None:
+    data = snapshot_bytes(trace)
+    with trace_file(path) as write:
+        write(data)
+
+
+@collector_paused()
+def snapshot_bytes(trace: Trace) -> bytes:
     logs = {device: log for device, log in trace.memory.items() if log.unknown_because is None}
     for device, log in logs.items():
         if log.addresses is None:
@@ -48,12 +56,11 @@ def write_snapshot(trace: Trace, path: str | os.PathLike[str]) -> None:
             for device, log in logs.items()
         ],
     }
-    with trace_file(path) as write:
-        write(pickle.dumps(snapshot, _PROTOCOL))
+    return dumps(snapshot, _PROTOCOL)
 
 
 def _device_indices(devices: list[str]) -> dict[str, int]:
-    gpus = (re.fullmatch(r"cuda:(0|[1-9][0-9]{0,2})", device) for device in devices)
+    gpus = map(_GPU.fullmatch, devices)
     indices = {gpu[0]: int(gpu[1]) for gpu in gpus if gpu}
     for device in devices:
         indices.setdefault(device, max(indices.values(), default=-1) + 1)
@@ -65,10 +72,10 @@ class _Frames:
 
     def __init__(self) -> None:
         self._frames: dict[Frame, _Record] = {}
-        self._of_stack = once_per_stack(self._convert)
+        self.of_stack = once_per_stack(self._convert)
 
     def of(self, log: MemoryLog, event: int | None) -> list[_Record]:
-        return self._of_stack(() if log.stacks is None or event is None else log.stacks[event])
+        return self.of_stack(() if log.stacks is None or event is None else log.stacks[event])
 
     def _convert(self, stack: Stack) -> list[_Record]:
         records = ({"filename": file, "line": line, "name": function} for file, line, function in stack)
@@ -127,9 +134,12 @@ def _history(log: MemoryLog, changes: list[Extent], frames: _Frames) -> list[_Re
     for (position, size), segment in zip(log.reservations, changes, strict=True):
         action = "segment_alloc" if size > 0 else "segment_free"
         between[position].append(entry(action, *segment, position, size > 0 and position < len(log.sizes)))
-    for position, size in log.out_of_memory:
+    for position, size, stack in log.out_of_memory:
         # How much the device had free is not known.
-        between[position].append(entry("oom", 0, size, position, False) | {"device_free": float("nan")})
+        between[position].append(
+            entry("oom", 0, size, position, False)
+            | {"device_free": float("nan"), "frames": frames.of_stack(stack)}
+        )
     history: list[_Record] = []
     for index, (size, address) in enumerate(zip(log.sizes, log.addresses or (), strict=True)):
         history += between.get(index, ())

@@ -1,10 +1,10 @@
 """The table in the terminal summary."""
 
 import textwrap
-import unicodedata
 from typing import NamedTuple
 
 from tabulate import DataRow, TableFormat, tabulate
+from wcwidth import wcswidth
 
 from pytest_gpumem.gate.results import Result, Run
 from pytest_gpumem.report import overview
@@ -28,6 +28,7 @@ def summary_lines(run: Run, top: int, width: int = _NARROWEST, next_step: str | 
     for note in overview.notes(run):
         lines += [Line(text, "yellow") for text in _wrap(note, width)]
     colours = {_colour(result) for result in run.tests} or {"yellow"}
+    colours |= {"red"} if run.failed else set()
     colour = next(each for each in ("red", "yellow", "green") if each in colours)
     return lines + [
         Line(text, colour, bold=True) for text in _wrap(overview.conclusion(run, next_step), width)
@@ -48,8 +49,10 @@ def _table(results: list[Result], width: int) -> list[Line]:
     ).split("\n")
     room = width - max(map(len, figures)) - 1
     names = [overview.HEADERS[0], *_names(results, room)]
-    room = min(room, max(map(_width, names)) + 1)
-    texts = [f"{name}{' ' * (room - _width(name))} {rest}" for name, rest in zip(names, figures, strict=True)]
+    room = min(room, max(map(wcswidth, names)) + 1)
+    texts = [
+        f"{name}{' ' * (room - wcswidth(name))} {rest}" for name, rest in zip(names, figures, strict=True)
+    ]
     return [
         Line(texts[0], bold=True),
         *(Line(*each) for each in zip(texts[1:], map(_colour, results), strict=True)),
@@ -60,25 +63,21 @@ def _names(results: list[Result], room: int) -> list[str]:
     """The longest form in which all fit."""
     in_file = [f"{(each.path or '').rpartition('/')[2]}::{each.name}".removeprefix("::") for each in results]
     for form in ([result.nodeid for result in results], in_file):
-        if all(_width(printable(name)) <= room for name in form):
+        if all(wcswidth(printable(name)) <= room for name in form):
             return list(map(printable, form))
     return [_shortened(printable(result.name), room) for result in results]
 
 
 def _shortened(name: str, room: int) -> str:
     """The class goes first, and then the middle, since parameters at the end tell tests apart."""
-    if _width(name) > room:
+    if wcswidth(name) > room:
         function, bracket, parameters = name.partition("[")
         name = function.rpartition("::")[2] + bracket + parameters
     short, keep = name, room - 2
-    while _width(short) > room:
+    while wcswidth(short) > room:
         short = f"{name[: keep - keep // 3]}..{name[len(name) - keep // 3 :]}"
         keep -= 1
     return short
-
-
-def _width(text: str) -> int:
-    return sum(1 + (unicodedata.east_asian_width(each) in ("W", "F")) for each in text)
 
 
 def _colour(result: Result) -> str:

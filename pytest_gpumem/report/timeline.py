@@ -33,18 +33,24 @@ _CATEGORIES = {
 _CPU, _CUDA, _OTHER = 0, 1, 20
 _BATCH = 10_000
 
+_GPU = re.compile(r"cuda:(0|[1-9][0-9]{0,4})")
+
 _Event = dict[str, Any]
 
 
 def write_timeline(trace: Trace, path: str | os.PathLike[str]) -> None:
-    events = _events(trace)
     with trace_file(path) as write:
-        write(b'{"schemaVersion":1,"displayTimeUnit":"ms","traceEvents":[')
-        separator = b""
-        while batch := list(islice(events, _BATCH)):
-            write(separator + msgspec.json.encode(batch)[1:-1])
-            separator = b",\n"
-        write(b"]}\n")
+        for piece in timeline_pieces(trace):
+            write(piece)
+
+
+def timeline_pieces(trace: Trace) -> Iterator[bytes]:
+    events, separator = _events(trace), b""
+    yield b'{"schemaVersion":1,"displayTimeUnit":"ms","traceEvents":['
+    while batch := list(islice(events, _BATCH)):
+        yield separator + msgspec.json.encode(batch)[1:-1]
+        separator = b",\n"
+    yield b"]}\n"
 
 
 def _events(trace: Trace) -> Iterator[_Event]:
@@ -75,7 +81,7 @@ def _events(trace: Trace) -> Iterator[_Event]:
 
 def _process_ids(trace: Trace) -> dict[str, int]:
     devices = dict.fromkeys(chain(trace.memory, (work.device for work in trace.activities)))
-    gpus = {device: re.fullmatch(r"cuda:(0|[1-9][0-9]{0,4})", device) for device in devices}
+    gpus = {device: _GPU.fullmatch(device) for device in devices}
     return {
         device: int(gpu[1]) if gpu else HOST + order for order, (device, gpu) in enumerate(gpus.items(), 1)
     }
@@ -153,11 +159,12 @@ def _memory_events(trace: Trace, device: str, pid: int, lanes: Lanes) -> Iterato
         if reserved is not None and reserved != drawn:
             yield _counter("reserved", pid, times[event], reserved)
             drawn = reserved
-    for position, size in log.out_of_memory:
+    for position, size, stack in log.out_of_memory:
         thread, time = (
             (threads[max(position - 1, 0)], times[max(position - 1, 0)]) if times else (_MAIN_THREAD, 0)
         )
-        yield _instant("[OutOfMemory]", lanes.lane(HOST, "thread", thread), time, {**identity, "Bytes": size})
+        args = {**identity, "Bytes": size, **({"Site": site_of(stack)} if stack else {})}
+        yield _instant("[OutOfMemory]", lanes.lane(HOST, "thread", thread), time, args)
 
 
 def _site_text(finder: SiteFinder, stack: Stack) -> str:

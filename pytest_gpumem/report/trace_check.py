@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from pytest_gpumem.analysis.gated_devices import HOST_ONLY_NOTE, in_order
+from pytest_gpumem.analysis.gated_devices import in_order
+from pytest_gpumem.gate.checks import Verdict
 from pytest_gpumem.report.trace_summary import breakdown_text, summarise
 from pytest_gpumem.report.trace_text import page, printable, table
 from pytest_gpumem.sizes import format_size
@@ -10,36 +11,47 @@ from pytest_gpumem.trace import Trace
 
 _HEADLINES = {
     "ok": "PASSED: {} is within its budget.",
+    "out-of-memory": "FAILED: {} ran out of memory.",
     "over-budget": "FAILED: {} is over its budget.",
     "unmeasured": "FAILED: {} has an unknown figure, which can't pass a budget.",
 }
 
 
-def judge(trace: Trace, devices: list[str], limits: dict[str, int]) -> dict[str, Any]:
-    """The trace's summary with a verdict. Each limit applies to each device."""
-    verdict = summarise(trace, devices, explained=[])
+def check_summary(
+    trace: Trace, devices: list[str], limits: dict[str, int], verdict: Verdict
+) -> dict[str, Any]:
+    """The trace's summary with its verdict."""
+    over = {(each.device or "", each.figure) for each in verdict.violations}
+    summary = summarise(trace, devices, in_order({device for device, _ in over}))
+    summary["breakdowns"] = [
+        part
+        for part in summary["breakdowns"]
+        if (part["device"], part["part"]) in over or part["part"] == "allocated"
+    ]
     checks = [
-        {"figure": figure, "limit": limit, "actual": verdict["devices"][device][figure], "device": device}
+        {"figure": figure, "limit": limit, "actual": summary["devices"][device][figure], "device": device}
         for device in devices
         for figure, limit in limits.items()
     ]
-    violations = [check for check in checks if (check["actual"] or 0) > check["limit"]]
-    if violations:
-        over = {(check["device"], check["figure"]) for check in violations}
-        found = summarise(trace, devices, in_order({device for device, _ in over}))["breakdowns"]
-        verdict["breakdowns"] = [
-            part for part in found if (part["device"], part["part"]) in over or part["part"] == "allocated"
-        ]
-    if HOST_ONLY_NOTE in verdict["notes"] and not devices:
-        verdict["notes"].append(
+    if trace.memory and not devices:
+        summary["notes"].append(
             f"To check the host's memory instead, add --device={in_order(trace.memory)[0]}."
         )
-    is_known = checks and all(check["actual"] is not None for check in checks)
-    status = "over-budget" if violations else "ok" if is_known else "unmeasured"
-    return {**verdict, "status": status, "checks": checks, "violations": violations}
+    return {
+        **summary,
+        # An unknown figure that has no budget is no concern of this command's.
+        "status": verdict.status if verdict.violations or verdict.problems else "ok",
+        "checks": checks,
+        "violations": [check for check in checks if (check["device"], check["figure"]) in over],
+        "out_of_memory": [
+            {"text": each.text, "place": each.place}
+            for each in verdict.problems
+            if each.status == "out-of-memory"
+        ],
+    }
 
 
-def verdict_text(verdict: dict[str, Any], title: str, top: int | None) -> str:
+def check_text(summary: dict[str, Any], title: str, top: int | None) -> str:
     rows = [
         [
             f"{check['device']} {check['figure']}",
@@ -47,14 +59,20 @@ def verdict_text(verdict: dict[str, Any], title: str, top: int | None) -> str:
             format_size(check["limit"]),
             _result(check),
         ]
-        for check in verdict["checks"]
+        for check in summary["checks"]
     ]
     sections = [
-        _HEADLINES[verdict["status"]].format(printable(title)),
+        _HEADLINES[summary["status"]].format(printable(title)),
+        *(
+            printable(
+                f"{each['text']} It came from {each['place'] or 'a line that the trace does not name'}."
+            )
+            for each in summary["out_of_memory"]
+        ),
         table(["figure", "actual", "limit", "result"], rows) if rows else "",
-        *(breakdown_text(found, top) for found in verdict["breakdowns"]),
+        *(breakdown_text(found, top) for found in summary["breakdowns"]),
     ]
-    return page(sections, verdict["notes"])
+    return page(sections, summary["notes"])
 
 
 def _result(check: dict[str, Any]) -> str:

@@ -5,8 +5,9 @@ from typing import Any
 
 from pytest_gpumem.analysis.activity import gpu_time
 from pytest_gpumem.analysis.breakdown import Grouping, break_down, changes, groupings, parts
+from pytest_gpumem.analysis.figures import Figures
 from pytest_gpumem.analysis.gated_devices import trace_notes
-from pytest_gpumem.analysis.profile import Figures, profile_log
+from pytest_gpumem.analysis.profile import profile_log
 from pytest_gpumem.report.trace_text import format_count, page, section, table
 from pytest_gpumem.sizes import format_size
 from pytest_gpumem.trace import Trace

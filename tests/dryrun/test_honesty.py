@@ -127,7 +127,7 @@ class TestLoopsThatWaitForAValue:
     def test_they_end_with_an_error(self, reports):
         with pytest.raises(RuntimeError, match="A loop that waits for a computed value is not modelled"):
             self.wait(2001)
-        assert kinds(reports) == ["read", "unmodelled"]
+        assert kinds(reports) == ["read", "endless"]
 
     def test_each_watch_starts_a_new_count_and_logging_a_loss_is_no_decision(self):
         loss = ones(1)

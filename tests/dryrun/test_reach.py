@@ -21,7 +21,7 @@ MIB = 1 << 20
 def nothing_unmodelled():
     """Libraries may swallow an error, so passing is not proof enough."""
     calls = []
-    dryrun.watch(lambda kind, call: calls.append(call) if kind == "unmodelled" else None)
+    dryrun.watch(lambda kind, call: calls.append(call) if kind in ("unmodelled", "endless") else None)
     yield
     dryrun.watch(None)
     assert calls == []

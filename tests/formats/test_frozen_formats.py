@@ -8,7 +8,7 @@ import yaml
 
 from pytest_gpumem.analysis.picture import Picture
 from pytest_gpumem.cli import main
-from pytest_gpumem.gate.baselines.reading import read_baseline
+from pytest_gpumem.gate.baselines.reading import Origin, read_baseline
 from pytest_gpumem.gate.baselines.writing import render
 from pytest_gpumem.gate.results import DeviceEntry, Entry, Peak
 
@@ -18,7 +18,7 @@ REPORT = str(HERE / "report-1.json")
 
 def test_baseline_format_1():
     file = read_baseline((HERE / "baseline-1.yaml").read_bytes(), "baseline-1.yaml")
-    assert (file.torch, file.threads) == ("2.14.1", 2)
+    assert file.origin == Origin("2.14.1", 2)
     assert file.entries == {
         "TestBlock::test_step[small]": Entry(
             peak=120 << 20,
@@ -31,7 +31,7 @@ def test_baseline_format_1():
         ),
         "test_awkward[a: b #c]": Entry(1, None, None),
     }
-    assert render(file.entries, file.torch, file.threads) == file.text
+    assert render(file.entries, file.origin) == file.text
 
 
 def is_within(old, new):

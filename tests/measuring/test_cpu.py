@@ -29,7 +29,7 @@ def test_sites_survive_a_tracer_that_is_already_there_and_it_keeps_running(cpu):
 
 
 def test_past_the_limit_sites_give_way_but_ignored_ones_do_not(cpu, monkeypatch):
-    monkeypatch.setattr("pytest_gpumem.capture.cpu.LINE_LIMIT", 50)
+    monkeypatch.setattr("pytest_gpumem.capture.cpu.recorder.LINE_LIMIT", 50)
     cpu.write("""
         def body():
             for _ in range(100):

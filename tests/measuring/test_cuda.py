@@ -250,7 +250,7 @@ def test_cuda_is_not_started_for_a_test_that_forks(cuda, monkeypatch):
 def test_reading_history_imports_no_compiler_and_harms_no_reference_count(cuda):
     cuda.write("""
         import sys
-        from pytest_gpumem.capture.history import _NO_SUCH_POOL
+        from pytest_gpumem.capture.cuda.history import _NO_SUCH_POOL
         def test_it(gpumem):
             before = sys.getrefcount(_NO_SUCH_POOL[0])
             for _ in range(20):
@@ -303,9 +303,9 @@ def test_running_out_of_memory_says_what_held_it(cuda):
 
 
 def test_a_long_body_is_read_as_it_runs_and_stays_exact(cuda, monkeypatch):
-    monkeypatch.setattr("pytest_gpumem.capture.cuda._READ_EVERY", 11_000)
-    monkeypatch.setattr("pytest_gpumem.capture.cuda.SITE_LIMIT", 5_000)
-    monkeypatch.setattr("pytest_gpumem.capture.allocator._POLL_SECONDS", 0.01)
+    monkeypatch.setattr("pytest_gpumem.capture.cuda.recorder._READ_EVERY", 11_000)
+    monkeypatch.setattr("pytest_gpumem.capture.cuda.recorder.SITE_LIMIT", 5_000)
+    monkeypatch.setattr("pytest_gpumem.capture.cuda.allocator._POLL_SECONDS", 0.01)
     cuda.write("""
         import threading
         kept = []

@@ -7,8 +7,8 @@ import sys
 import pytest
 from trace_samples import MIB, chrome, every_format, memory, span, training_step
 
-from pytest_gpumem.api.recorded import load
 from pytest_gpumem.errors import GpumemError
+from pytest_gpumem.measuring.recorded import load
 
 
 @pytest.mark.parametrize(("name", "content"), every_format().items(), ids=list(every_format()))

@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_gpumem.analysis.profile import profile_log
-from pytest_gpumem.api.recorded import load
+from pytest_gpumem.measuring.recorded import load
 from pytest_gpumem.report.snapshot import write_snapshot
 from pytest_gpumem.report.timeline import write_timeline
 from pytest_gpumem.trace import Frame, MemoryLog, Reservation, Trace

@@ -3,8 +3,8 @@ import json
 import pytest
 from trace_samples import MIB, chrome, memory, span, training_step
 
-from pytest_gpumem.analysis.profile import Figures
-from pytest_gpumem.api.recorded import load
+from pytest_gpumem.analysis.figures import Figures
+from pytest_gpumem.measuring.recorded import load
 from pytest_gpumem.readers import read_trace
 
 

@@ -1,7 +1,7 @@
 import pytest
 from trace_samples import paddle_json, paddle_protobuf
 
-from pytest_gpumem.api.recorded import load
+from pytest_gpumem.measuring.recorded import load
 from pytest_gpumem.readers import read_trace
 
 both_formats = pytest.mark.parametrize(

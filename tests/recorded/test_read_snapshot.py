@@ -3,8 +3,8 @@ import pickle
 import pytest
 from trace_samples import entry, freed, segment, snapshot
 
-from pytest_gpumem.analysis.profile import Figures
-from pytest_gpumem.api.recorded import load
+from pytest_gpumem.analysis.figures import Figures
+from pytest_gpumem.measuring.recorded import load
 from pytest_gpumem.readers import read_trace
 from pytest_gpumem.trace import Frame, Span
 

@@ -1,7 +1,7 @@
 import pytest
 from trace_samples import RUN_METADATA_TEXT, message, run_metadata, step_stats, tf_node, tf_timeline, xspace
 
-from pytest_gpumem.api.recorded import load
+from pytest_gpumem.measuring.recorded import load
 from pytest_gpumem.readers import read_trace
 from pytest_gpumem.trace import Activity, Span
 

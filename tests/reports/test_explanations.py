@@ -69,7 +69,7 @@ def test_the_holder_is_named(best, leak, path):
 
 
 def test_it_says_so_when_no_holder_is_found(best, monkeypatch):
-    monkeypatch.setattr("pytest_gpumem.capture.holders.SEARCH_SECONDS", 0.2)
+    monkeypatch.setattr("pytest_gpumem.capture.holders.search.SEARCH_SECONDS", 0.2)
     best.write("import ctypes\ndef test_it(): ctypes.pythonapi.Py_IncRef(ctypes.py_object(block(9)))")
     output = best.gate("--gpumem-max-leak=0").output
     assert "as uint8[9]" in output

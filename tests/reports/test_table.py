@@ -3,10 +3,11 @@
 import re
 
 import pytest
+from wcwidth import wcswidth
 
 from pytest_gpumem.gate.results import Budgets, Entry, Result, Run
 from pytest_gpumem.report.markdown import markdown_text
-from pytest_gpumem.report.terminal import _width, summary_lines
+from pytest_gpumem.report.terminal import summary_lines
 
 
 def section(outcome):
@@ -37,8 +38,10 @@ def test_failures_come_first_and_top_limits_only_the_rest(best):
 
 def test_hundreds_of_unmeasured_tests_do_not_bury_the_rest():
     notes = ([f"dry run: failed after reading a value at lib.py:{n}", "beside the point"] for n in range(200))
+    kinds = ["failed-after-read", "garbage"]
     tests = [
-        result(f"test_{n}", status="unmeasured", judged=False, notes=each) for n, each in enumerate(notes)
+        result(f"test_{n}", status="unmeasured", judged=False, notes=each, note_kinds=kinds)
+        for n, each in enumerate(notes)
     ]
     run = Run(platform="cpu", torch="", tests=[*tests, result("test_fine", peak=1, notes=["used cuDNN"])])
     lines = [line.text for line in summary_lines(run, 3, 120)]
@@ -69,7 +72,7 @@ def test_any_name_fits_eighty_columns_as_text(name):
         name, status="over-budget", peak=size, unreleased=size, baseline=Entry(1), budgets=Budgets(size)
     )
     lines = [line.text for line in summary_lines(Run(platform="cpu", torch="", tests=[test]), 10)]
-    assert max(map(_width, lines)) <= 80
+    assert max(map(wcswidth, lines)) <= 80
     assert all(line.isprintable() for line in lines)
     assert "[end]" in lines[1]
 

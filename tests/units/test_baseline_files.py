@@ -6,7 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from pytest_gpumem.errors import GpumemError
-from pytest_gpumem.gate.baselines.reading import MAX_BYTES, read_baseline
+from pytest_gpumem.gate.baselines.reading import MAX_BYTES, Origin, read_baseline
 from pytest_gpumem.gate.baselines.writing import render, rewrite
 from pytest_gpumem.gate.results import DeviceEntry, Entry, Peak
 
@@ -52,15 +52,15 @@ def read(text):
 @given(FILES)
 @example({name: Entry(1) for name in AWKWARD})
 def test_round_trip_here_and_in_any_yaml_reader(entries):
-    text = render(entries, "2.14.1", None)
+    text = render(entries, Origin("2.14.1"))
     assert read(text).entries == entries
     assert list(yaml.safe_load(text)["tests"] or ()) == sorted(entries)
 
 
 @given(FILES, FILES)
 def test_an_edited_file_takes_any_change_and_keeps_its_comment(old, changes):
-    text = rewrite(read("# why\n" + render(old, "2.5.1", 4)), old | changes, "2.14.1", None)
-    assert (read(text).entries, read(text).torch, read(text).threads) == (old | changes, "2.14.1", None)
+    text = rewrite(read("# why\n" + render(old, Origin("2.5.1", 4))), old | changes, Origin("2.14.1"))
+    assert (read(text).entries, read(text).origin) == (old | changes, Origin("2.14.1"))
     assert text.startswith("# why\n")
 
 
@@ -109,9 +109,9 @@ def test_an_empty_body_has_no_entries(text):
         (CLEAN + "  test_b:\n", 7, "without a peak"),
         (CLEAN + "  test_b: 5\n", 7, "needs keys and values"),
         (
-            CLEAN.replace("format: 1", "format: 2") + "later: {}",
+            CLEAN.replace("format: 1", "format: 3") + "later: {}",
             1,
-            "has format 2, and this release reads 1. Upgrade",
+            "has format 3, and this release reads up to 2. Upgrade",
         ),
         (CLEAN.replace("    peak", "\tpeak"), 5, "is not YAML"),
         (CLEAN + "---\n" + CLEAN, 8, "second YAML document"),
@@ -141,7 +141,7 @@ def test_an_update_keeps_what_people_wrote():
     )
     entries = old.entries | {"test_b": Entry(2), "test_c": Entry(3)}
     figures = "    unreleased: 0\n    unreleased_count: 0\n"
-    assert rewrite(old, entries, "2.14.1", None) == (
+    assert rewrite(old, entries, Origin("2.14.1")) == (
         "# reviewed\nformat: 1\ntorch: 2.14.1\ntests:\n"
         "  # about a\n  test_a:\n    peak: 120 MiB  # agreed\n"
         f"  test_b:\n    peak: 2\n{figures}\n"
@@ -151,7 +151,7 @@ def test_an_update_keeps_what_people_wrote():
 
 def test_changing_an_anchored_entry_leaves_its_alias_as_it_was():
     old = read("tests:\n  a: &same\n    peak: 1\n  b: *same\n")
-    assert read(rewrite(old, old.entries | {"a": Entry(2)}, None, None)).entries == {
+    assert read(rewrite(old, old.entries | {"a": Entry(2)}, Origin())).entries == {
         "a": Entry(2),
         "b": Entry(1),
     }

@@ -26,14 +26,15 @@ static void report_first(_Atomic bool *seen, const char *kind, const char *call)
 void report_read(const char *call) { report_first(&seen_read, "read", call); }
 void report_cudnn(const char *call) { report_first(&seen_cudnn, "cudnn", call); }
 
-int unmodelled(const char *call, int status) {
+static int refuse(const char *kind, const char *call, int status) {
   if (expecting_refusal) return status;
   watcher_t *callback = watcher;
-  if (callback) callback("unmodelled", call);
+  if (callback) callback(kind, call);
   const char *other_way = strncmp(call, "nccl", 4) ? "" : ", or use torch's fake process group";
   snprintf(refusal, sizeof refusal, "%s is not modelled in a dry run: run this on a GPU%s", call, other_way);
   return status;
 }
+int unmodelled(const char *call, int status) { return refuse("unmodelled", call, status); }
 
 /* A loop that waits for a value to turn true, as generate() in transformers does, would never end. A read of
  * one byte is nearly always such a decision, so those get the shorter leash. */
@@ -45,7 +46,7 @@ int count_blind_read(size_t size) {
   if (size == 1 && ++blind_decisions > MOST_DECISIONS && chosen <= 0) too_many = true;
   if (!too_many) return 0;
   blind_reads = blind_decisions = 0;
-  return unmodelled("A loop that waits for a computed value", cudaErrorNotSupported);
+  return refuse("endless", "A loop that waits for a computed value", cudaErrorNotSupported);
 }
 
 const char *library_of(void *code) {

@@ -2,6 +2,7 @@
 
 import difflib
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from pytest_gpumem.errors import GpumemError
 from pytest_gpumem.gate.baselines.syntax import BadBaseline, Field, parse
@@ -9,19 +10,32 @@ from pytest_gpumem.gate.results import DeviceEntry, Entry, Peak
 from pytest_gpumem.sizes import format_size, parse_size
 from pytest_gpumem.text_files import decode
 
-BASELINE_FORMAT = 1
+NEWEST_FORMAT = 2
 MAX_BYTES = 32 << 20
 
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
-_TOP_KEYS = ("format", "torch", "threads", "tests")
+_TOP_KEYS: dict[int, tuple[str, ...]] = {1: ("format", "torch", "threads", "tests")}
+_TOP_KEYS[2] = (*_TOP_KEYS[1], "plugin", "card")
+_ENTRY_KEYS: dict[int, tuple[str, ...]] = {
+    1: ("peak", "unreleased", "unreleased_count", "peak_sites", "unreleased_sites", "regions", "devices")
+}
+_ENTRY_KEYS[2] = (*_ENTRY_KEYS[1], "device_indices")
 _NOTHING = Field(1, "")
+
+
+class Origin(NamedTuple):
+    """What last wrote a file. Format 1 has only the first two."""
+
+    torch: str | None = None
+    threads: int | None = None
+    plugin: str | None = None
+    card: str | None = None
 
 
 @dataclass
 class BaselineFile:
     entries: dict[str, Entry] = field(default_factory=dict)
-    torch: str | None = None
-    threads: int | None = None
+    origin: Origin = field(default_factory=Origin)
     text: str = ""
     lines: dict[str, int] = field(default_factory=dict)
     """Where each entry begins in `text`."""
@@ -44,28 +58,40 @@ def read_baseline(data: bytes, name: str) -> BaselineFile:
 
 def _read(text: str) -> BaselineFile:
     top = _mapping(Field(1, parse(text)), "`format: 1` and `tests:`")
-    version = top.get("format", Field(1, str(BASELINE_FORMAT)))
-    if version.value not in (str(BASELINE_FORMAT), f"{BASELINE_FORMAT}.0"):
-        if isinstance(version.value, str) and version.value[:1] in tuple("123456789"):
-            newer = f"has format {version.value[:20]}, and this release reads {BASELINE_FORMAT}."
-            raise BadBaseline(version.line, f"{newer} Upgrade pytest-gpumem.")
-        raise BadBaseline(version.line, f"has an unknown format. Write `format: {BASELINE_FORMAT}`.")
-    _check_keys(top, _TOP_KEYS)
+    version = _format(top.get("format", Field(1, "1")))
+    _check_keys(top, _TOP_KEYS[version])
     tests = _mapping(top.get("tests", _NOTHING), "a test's name and a colon")
-    torch, threads = top.get("torch", _NOTHING).value, top.get("threads", _NOTHING).value
+
+    def said(key: str) -> str | None:
+        value = top.get(key, _NOTHING).value
+        return value if key in _TOP_KEYS[version] and isinstance(value, str) and value not in _NULLS else None
+
+    count = said("threads") or ""
+    threads = int(count) if count.isdecimal() and len(count) < 9 else None
     return BaselineFile(
-        entries={name: _entry(entry) for name, entry in tests.items()},
-        torch=torch if isinstance(torch, str) and torch not in _NULLS else None,
-        threads=int(threads)
-        if isinstance(threads, str) and threads.isdecimal() and len(threads) < 9
-        else None,
+        entries={name: _entry(entry, version) for name, entry in tests.items()},
+        origin=Origin(said("torch"), threads, said("plugin"), said("card")),
         text=text,
         lines={name: entry.line for name, entry in tests.items()},
     )
 
 
-def _entry(entry: Field) -> Entry:
-    fields = _figures(entry, Entry.__struct_fields__)
+def _format(version: Field) -> int:
+    for known in _TOP_KEYS:
+        if version.value in (str(known), f"{known}.0"):
+            return known
+    if isinstance(version.value, str) and version.value[:1] in tuple("123456789"):
+        newer = f"has format {version.value[:20]}, and this release reads up to {NEWEST_FORMAT}."
+        raise BadBaseline(version.line, f"{newer} Upgrade pytest-gpumem.")
+    raise BadBaseline(version.line, f"has an unknown format. Write `format: {NEWEST_FORMAT}`.")
+
+
+def _entry(entry: Field, version: int) -> Entry:
+    if version == 1 and isinstance(entry.value, dict) and "device_indices" in entry.value:
+        raise BadBaseline(
+            entry.value["device_indices"].line, "has device_indices. Write `format: 2` at its top."
+        )
+    fields = _figures(entry, _ENTRY_KEYS[version])
     result = Entry(
         _size(fields["peak"]), _unless_null(fields, "unreleased"), _unless_null(fields, "unreleased_count")
     )
@@ -81,7 +107,17 @@ def _entry(entry: Field) -> Entry:
             result.devices.append(DeviceEntry(_size(device["peak"]), _unless_null(device, "unreleased")))
     elif not _is_null(devices):
         raise BadBaseline(devices.line, "needs a list here. Write `- {peak: size}` for each device.")
+    if not _is_null(indices := fields.get("device_indices", _NOTHING)):
+        result.device_indices = _indices(indices, len(result.each_device()))
     return result
+
+
+def _indices(holder: Field, devices: int) -> list[int]:
+    texts = [item.value for item in holder.value] if isinstance(holder.value, list) else [holder.value]
+    indices = [int(text) for text in texts if isinstance(text, str) and text.isdecimal() and len(text) < 6]
+    if texts and not len(texts) == len(set(indices)) == devices:
+        raise BadBaseline(holder.line, "needs one index for each device here, as in [1, 3].")
+    return indices
 
 
 def _figures(holder: Field, known: tuple[str, ...]) -> dict[str, Field]:
@@ -100,7 +136,7 @@ def _check_keys(fields: dict[str, Field], known: tuple[str, ...]) -> None:
         missing = [each for each in known if each not in fields]
         if close := difflib.get_close_matches(key[:100].lower(), missing, n=1):
             raise BadBaseline(unknown.line, f"has an unknown key, {key[:80]!r}. Did you mean {close[0]}?")
-        if not isinstance(unknown.value, str) or _is_size(unknown.value) or key in Entry.__struct_fields__:
+        if not isinstance(unknown.value, str) or _is_size(unknown.value) or key in _ENTRY_KEYS[NEWEST_FORMAT]:
             raise BadBaseline(
                 unknown.line,
                 f"has {key[:80]!r} where the keys are {', '.join(known)}. Check spelling and indents.",

@@ -9,11 +9,13 @@ from pathlib import Path
 
 from pytest_gpumem.errors import GpumemError
 from pytest_gpumem.gate.baselines.locking import locked
-from pytest_gpumem.gate.baselines.reading import MAX_BYTES, BaselineFile, read_baseline
+from pytest_gpumem.gate.baselines.reading import MAX_BYTES, BaselineFile, Origin, read_baseline
 from pytest_gpumem.gate.baselines.writing import rewrite
 from pytest_gpumem.gate.changes import recordable
 from pytest_gpumem.gate.results import Entry, Result, Run
-from pytest_gpumem.text_files import write_atomically
+from pytest_gpumem.text_files import read_at_most, write_atomically
+
+_NEARLY_A_BASELINE = re.compile(r"(.*?)(?:\.py)?\.ya?ml(?:\.txt)?", re.IGNORECASE | re.DOTALL)
 
 Change = Callable[[Result, Entry | None], Entry | None]
 
@@ -54,32 +56,63 @@ class Baselines:
         for key in self.keys(platform):
             self.file(key)
 
-    def refresh(self, key: str, data: bytes) -> None:
-        if self.contents.get(key, b"") != data:
+    def refresh(self, key: str, data: bytes, parsed: BaselineFile | None = None) -> None:
+        if self.contents.get(key) != data:
+            self.forget(key)
             self.contents[key] = data
-            self._parsed.pop(key, None)
+        if parsed is not None:
+            self._parsed[key] = parsed
+
+    def forget(self, key: str) -> None:
+        self.contents.pop(key, None)
+        self._parsed.pop(key, None)
 
 
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         name = os.path.relpath(folder) if folder.is_relative_to(Path.cwd()) else str(folder)
-        if folder.exists() and not folder.is_dir():
+        if os.path.exists(folder) and not os.path.isdir(folder):
             raise GpumemError(f"{name} is a file, and baselines need a folder. Name another.")
         self.baselines = Baselines({}, name.replace(os.sep, "/"))
+        self._not_read: dict[str, str] = {}
 
     def load(self) -> Baselines:
-        def refuse(error: OSError) -> None:
-            raise GpumemError(f"{error.filename} can't be read: {error.strerror}. Check its permissions.")
-
-        for platform in sorted(self.folder.iterdir()) if self.folder.is_dir() else ():
-            for parent, _, names in os.walk(platform, onerror=refuse) if platform.is_dir() else ():
-                # macOS leaves `._name` files beside those that it copies.
-                for name in sorted(n for n in names if n.endswith(".yaml") and not n.startswith("._")):
-                    self._read(Path(parent, name).relative_to(self.folder).as_posix())
+        try:
+            self._load(self.folder, frozenset())
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except OSError as error:
+            raise GpumemError(
+                f"{error.filename} can't be read: {error.strerror}. Check its permissions."
+            ) from None
         return self.baselines
 
-    def record(self, runs: Sequence[Run], change: Change) -> Counter[str]:
+    def _load(self, folder: Path, outer: frozenset[str]) -> None:
+        """Links are followed, but not in circles."""
+        real = os.path.realpath(folder)
+        for path in sorted(folder.iterdir()) if real not in outer else ():
+            key, nearly = path.relative_to(self.folder).as_posix(), _NEARLY_A_BASELINE.fullmatch(path.name)
+            if path.is_dir():
+                self._load(path, outer | {real})
+            elif path.name.startswith(("._", ".#")):  # macOS and Emacs leave these beside a file
+                continue
+            elif path.is_symlink() and not path.exists():
+                self._not_read[key] = "is a link to nothing. Mend it, or delete it"
+            elif nearly and outer and path.name == f"{nearly[1]}.yaml":
+                self._read(key)
+            elif nearly and outer:
+                self._not_read[key] = f"is not read. Rename it to {nearly[1]}.yaml"
+
+    def unused_files(self, platform: str) -> dict[str, str]:
+        """Those that look like a platform's baselines and gate nothing, each with why."""
+        unused = {key: why for key, why in self._not_read.items() if key.partition("/")[0] == platform}
+        for key in self.baselines.keys(platform):
+            if not self.baselines.file(key).entries:
+                unused[key] = "has no entries. Restore it, or delete it"
+        return unused
+
+    def record(self, runs: Sequence[Run], change: Change, *, follow_links: bool = False) -> Counter[str]:
         """Apply a change for each test, and count the entries `added` and `changed`."""
         by_file: defaultdict[str, list[Result]] = defaultdict(list)
         run_of = {id(result): run for run in runs for result in run.tests}
@@ -89,33 +122,39 @@ class Store:
         if not by_file:
             return counts
         for key in by_file:
-            self._check_inside(key)
+            self._check_inside(key, follow_links=follow_links)
         with self._changing():
-            # Under the lock, and all before the first write: another process may have got there first.
-            files = {key: self._current(key) for key in sorted(by_file)}
-            for key, old in files.items():
-                new = {}
+            texts = {}
+            for key in sorted(by_file):
+                old, new = self._current(key), {}  # under the lock: another process may have got there first
                 for result in by_file[key]:
                     entry = change(result, old.entries.get(result.name))
                     if entry is not None and entry != old.entries.get(result.name):
                         new[result.name] = entry
                 if new:
                     run = run_of[id(by_file[key][0])]
-                    self._write(key, rewrite(old, {**old.entries, **new}, run.torch, run.threads))
+                    origin = Origin(run.torch, run.threads, run.plugin, run.card)
+                    texts[key] = rewrite(old, {**old.entries, **new}, origin)
                     counts.update("changed" if name in old.entries else "added" for name in new)
+            self._write(texts)
         return counts
 
     def delete(self, stale: Mapping[str, set[str]]) -> int:
         """Delete entries, given by file and name, and any file that this empties."""
-        deleted = 0
+        deleted, texts, emptied = 0, {}, []
         with self._changing():
-            for key, old in {key: self._current(key) for key in sorted(stale)}.items():
+            for key in sorted(stale):
+                old = self._current(key)
                 kept = {name: entry for name, entry in old.entries.items() if name not in stale[key]}
                 deleted += len(old.entries) - len(kept)
                 if not kept:
-                    (self.folder / key).unlink(missing_ok=True)
+                    emptied.append(key)
                 elif kept != old.entries:
-                    self._write(key, rewrite(old, kept, old.torch, old.threads))
+                    texts[key] = rewrite(old, kept, old.origin)
+            self._write(texts)
+            for key in emptied:
+                (self.folder / key).unlink(missing_ok=True)
+                self.baselines.forget(key)
         return deleted
 
     @contextmanager
@@ -129,11 +168,11 @@ class Store:
                 "Make it writable, or name another folder."
             ) from None
 
-    def _check_inside(self, key: str) -> None:
+    def _check_inside(self, key: str, *, follow_links: bool) -> None:
         """A report can come from anywhere."""
         parts = key.split("/")
         odd = any(part in ("", ".", "..") for part in parts) or re.search(r"[\\\0]|/\w:", key)
-        if odd or not (self.folder / key).resolve().is_relative_to(self.folder.resolve()):
+        if odd or not (follow_links or _real(self.folder / key).is_relative_to(_real(self.folder))):
             raise GpumemError(
                 f"{key[:200]!r} leads outside {self.baselines.folder_name}, so nothing was written. "
                 "Check the test's path, and links in that folder."
@@ -145,13 +184,28 @@ class Store:
 
     def _read(self, key: str) -> None:
         try:
-            with open(self.folder / key, "rb") as file:
-                self.baselines.refresh(key, file.read(MAX_BYTES + 1))
+            self.baselines.refresh(key, read_at_most(self.folder / key, MAX_BYTES))
         except (FileNotFoundError, NotADirectoryError):
-            self.baselines.refresh(key, b"")
+            self.baselines.forget(key)
         except OSError as error:
             name = f"{self.baselines.folder_name}/{key}"
             raise GpumemError(f"{name} can't be read: {error.strerror}. Check the file.") from None
 
-    def _write(self, key: str, text: str) -> None:
-        write_atomically(self.folder / key, text.encode(), writer="baseline")
+    def _write(self, texts: Mapping[str, str]) -> None:
+        """None is written unless we would read them all."""
+        files = {key: text.encode() for key, text in texts.items()}
+        checked = Baselines(files, self.baselines.folder_name)
+        for key in files:
+            try:
+                checked.file(key)
+            except GpumemError as error:
+                raise GpumemError(
+                    f"Nothing was written, since it could not have been read back. {error}"
+                ) from None
+        for key, data in files.items():
+            write_atomically(self.folder / key, data, writer="baseline")
+            self.baselines.refresh(key, data, checked.file(key))
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from pytest_gpumem.errors import GpumemError
-from pytest_gpumem.gate.baselines.reading import BASELINE_FORMAT, BaselineFile, read_baseline
+from pytest_gpumem.gate.baselines.reading import BaselineFile, Origin, read_baseline
 from pytest_gpumem.gate.results import Entry
 
 _PLAIN = re.compile(r"[^\W\d][\w/.:\[\]<>=,+-]*(?<!:)")
@@ -13,23 +13,23 @@ _LONGEST_SIMPLE_KEY = 1000  # YAML's limit is 1,024
 _QUOTED_OR_COMMENT = re.compile(r""""(?:[^"\\]|\\.)*"|'[^']*'|(?:^|\s)(#.*)""")
 
 
-def render(entries: Mapping[str, Entry], torch: str | None, threads: int | None) -> str:
+def render(entries: Mapping[str, Entry], origin: Origin) -> str:
     return (
-        _header(torch, threads)
+        _header(entries, origin)
         + "tests:\n"
         + "".join(_entry(name, entries[name]) for name in sorted(entries))
     )
 
 
-def rewrite(old: BaselineFile, entries: Mapping[str, Entry], torch: str | None, threads: int | None) -> str:
+def rewrite(old: BaselineFile, entries: Mapping[str, Entry], origin: Origin) -> str:
     """The text for `entries`. Where someone has edited the old file, unchanged entries keep their text."""
-    fresh = render(entries, torch, threads)
-    if old.text in ("", render(old.entries, old.torch, old.threads)):
+    fresh = render(entries, origin)
+    if old.text in ("", render(old.entries, old.origin)):
         return fresh
-    spliced = _splice(old, entries, torch, threads)
+    spliced = _splice(old, entries, origin)
     try:
         check = read_baseline(spliced.encode(), "")
-        if (check.entries, check.torch, check.threads) == (entries, torch, threads):
+        if render(check.entries, check.origin) == fresh:
             return spliced
     except GpumemError:
         pass
@@ -37,7 +37,7 @@ def rewrite(old: BaselineFile, entries: Mapping[str, Entry], torch: str | None, 
     return "".join(f"{comment}\n" for comment in _comments(old.text.split("\n"))) + fresh
 
 
-def _splice(old: BaselineFile, entries: Mapping[str, Entry], torch: str | None, threads: int | None) -> str:
+def _splice(old: BaselineFile, entries: Mapping[str, Entry], origin: Origin) -> str:
     lines = old.text.rstrip("\n").split("\n")
     starts = [line - 1 for line in old.lines.values()]
     if not starts or max(starts) >= len(lines):
@@ -53,9 +53,10 @@ def _splice(old: BaselineFile, entries: Mapping[str, Entry], torch: str | None, 
             blocks[name] = _joined(lines[lead:start] + comments) + _entry(name, entries[name], indent)
     body = "".join(blocks.get(name) or _entry(name, entries[name], indent) for name in sorted(entries))
     head = _joined(lines[: leads[0]])
-    if (old.torch, old.threads) != (torch, threads):
-        head = re.sub(r"(?m)^(?:format|torch|threads):[^#\n]*\n?", "", head)
-        head = re.sub(r"(?m)^(?=tests:)", lambda _: _header(torch, threads), head, count=1)
+    if (header := _header(entries, origin)) != _header(old.entries, old.origin):
+        keys = {line.partition(":")[0] for line in (header + _header(old.entries, old.origin)).splitlines()}
+        head = re.sub(rf"(?m)^(?:{'|'.join(keys)}):[^#\n]*\n?", "", head)
+        head = re.sub(r"(?m)^(?=tests:)", lambda _: header, head, count=1)
     return head + body
 
 
@@ -74,11 +75,18 @@ def _joined(lines: list[str]) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
-def _header(torch: str | None, threads: int | None) -> str:
-    header = f"format: {BASELINE_FORMAT}\n"
-    if torch is not None:
-        header += f"torch: {torch if re.fullmatch(r'[0-9]+([.][0-9a-z]+){2,}', torch) else _quoted(torch)}\n"
-    return header if threads is None else f"{header}threads: {threads}\n"
+def _header(entries: Mapping[str, Entry], origin: Origin) -> str:
+    """Format 1 wherever it will do, so that an older release can still read the file."""
+    if any(entry.device_indices for entry in entries.values()):
+        values = {"format": 2, **origin._asdict()}
+    else:
+        values = {"format": 1, "torch": origin.torch, "threads": origin.threads}
+    return "".join(f"{key}: {_scalar(value)}\n" for key, value in values.items() if value is not None)
+
+
+def _scalar(value: object) -> object:
+    is_plain = not isinstance(value, str) or re.fullmatch(r"[0-9]+([.][0-9a-z]+){2,}", value)
+    return value if is_plain else _quoted(str(value))
 
 
 def _entry(name: str, entry: Entry, indent: str = "  ") -> str:
@@ -101,6 +109,8 @@ def _entry(name: str, entry: Entry, indent: str = "  ") -> str:
         lines.append(f"{inner}devices:")
         for device in entry.devices:
             lines.append(f"{inner}  - {{peak: {device.peak}, unreleased: {_number(device.unreleased)}}}")
+    if entry.device_indices:
+        lines.append(f"{inner}device_indices: {entry.device_indices}")
     return "\n".join(lines) + "\n"
 
 

@@ -26,6 +26,13 @@ function violationText({figure, limit, actual, device, region, baseline}) {
   return `${what}${device ? ` on ${device}` : ''} is ${sizeText(actual)}, ${sizeText(actual - limit)} over its ${rule}.`;
 }
 
+function problemTexts({text, place, sites, details}) {
+  const lines = sites.flatMap(({path, lines}) =>
+    lines.map(({line, size, source}) => `${path}:${line}: ${sizeText(size)}  ${source}`),
+  );
+  return [place === null ? text : `${text} See ${place}`, ...lines.slice(0, 4), ...details];
+}
+
 function figureTiles(figures) {
   return html(
     'dl',
@@ -41,12 +48,18 @@ function figureTiles(figures) {
   );
 }
 
-// A baseline lists several devices in order of index, whichever they were.
+// As `match_devices` does: by index if the baseline's devices are among those used, else by order.
+function baselineOf({baseline, devices}, device) {
+  const used = Object.keys(devices)
+    .filter(name => devices[name].allocations !== 0)
+    .sort((a, b) => a.localeCompare(b, 'en', {numeric: true}));
+  const stored = (baseline?.device_indices ?? []).map(index => `cuda:${index}`);
+  const names = stored.length > 0 && stored.every(name => used.includes(name)) ? stored : used;
+  return (baseline?.devices.length ? baseline.devices : [baseline])[used.length ? names.indexOf(device) : 0];
+}
+
 function limitsOf(subject, device) {
-  const names = Object.keys(subject.devices).sort((a, b) => a.localeCompare(b, 'en', {numeric: true}));
-  const entry = subject.baseline?.devices.length
-    ? subject.baseline.devices[names.indexOf(device)]
-    : subject.baseline;
+  const entry = baselineOf(subject, device);
   return [
     {name: 'baseline', size: entry?.peak},
     {name: 'budget', size: subject.budgets?.max_peak},
@@ -225,12 +238,13 @@ function drawDetail(container, subject, pictures, view) {
     subject.nodeid !== undefined && html('h2', {}, statusBadge(subject), ' ', subject.nodeid),
     messages('violations', [
       ...(subject.violations ?? []).map(violationText),
-      ...(picture?.out_of_memory ?? []).map(
+      ...(subject.problems ?? []).flatMap(problemTexts),
+      ...(subject.status === 'out-of-memory' ? [] : (picture?.out_of_memory ?? [])).map(
         ([, size]) => `Out of memory: a request for ${sizeText(size)} failed.`,
       ),
     ]),
     messages('notes', [
-      ...(subject.judged === false ? [`The test ${subject.outcome} by itself, so it was not judged.`] : []),
+      ...(subject.judged === false ? ['The test did not run to its end, so these figures are never recorded.'] : []),
       ...(subject.hints ?? []),
       ...(subject.notes ?? []),
     ]),

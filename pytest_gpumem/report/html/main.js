@@ -1,6 +1,16 @@
 // The page: its heading, the table of tests, and which test is shown.
 
-const STATUSES = ['over-budget', 'regressed', 'unmeasured', 'new', 'improved', 'ok'];
+const STATUSES = [
+  'out-of-memory',
+  'growing',
+  'over-budget',
+  'regressed',
+  'no-baseline',
+  'unmeasured',
+  'new',
+  'improved',
+  'ok',
+];
 const data = JSON.parse(document.getElementById('data').textContent);
 const testsBox = html('div', {id: 'tests'}),
   detailBox = html('main', {id: 'detail'});

@@ -3,7 +3,7 @@
 import json
 import zlib
 from base64 import b64encode
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from hashlib import sha256
 from html import escape
 from importlib.resources import files
@@ -37,7 +37,7 @@ def trace_page(trace: Trace, title: str, finder: SiteFinder) -> str:
 
 
 def _test(result: Result) -> dict[str, Any]:
-    test: dict[str, Any] = msgspec.to_builtins(msgspec.structs.replace(result, detail=None))
+    test: dict[str, Any] = msgspec.to_builtins(replace(result, detail=None))
     del test["detail"]
     if result.detail is not None:
         try:

@@ -1,1 +1,0 @@
-"""Measuring and loading from Python, with no pytest in them."""

@@ -1,0 +1,220 @@
+"""Everything that we call in torch, and every patch.
+
+`bind` looks them up once, before any fixture runs, so that no test's mock is taken for the real thing.
+Patches stay for the life of the process, and pass calls straight on while nothing records.
+"""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce, wraps
+from typing import Any, Literal, NamedTuple
+
+from pytest_gpumem import stdlib
+
+Part = Literal["always", "cuda", "profiler", "optional"]
+
+
+class _Name(NamedTuple):
+    part: Part
+    path: str
+
+
+def _name(part: Part, path: str) -> Any:
+    """`path` is under `torch`. `part` says what can't work without it; a missing one is None."""
+    return _Name(part, path)
+
+
+class _Calls:
+    version = _name("always", "__version__")
+    hip_version = _name("always", "version.hip")
+    package_file = _name("always", "__file__")
+    package_attributes = _name("always", "__dict__")
+    manual_seed = _name("always", "manual_seed")
+    cpu_threads = _name("always", "get_num_threads")
+    Tensor = _name("always", "Tensor")
+    UntypedStorage = _name("always", "UntypedStorage")
+    no_torch_functions = _name("always", "_C.DisableTorchFunction")
+
+    skip_code = _name("optional", "_C._dynamo.eval_frame.skip_code")
+    set_code_strategy = _name("optional", "_C._dynamo.eval_frame.set_code_exec_strategy")
+    FrameStrategy = _name("optional", "_C._dynamo.eval_frame._FrameExecStrategy")
+    FrameAction = _name("optional", "_C._dynamo.eval_frame._FrameAction")
+
+    when_cuda_starts = _name("cuda", "cuda._lazy_call")
+    device_count = _name("cuda", "_C._cuda_getDeviceCount")
+    current_device = _name("cuda", "_C._cuda_getDevice")
+    cuda_attributes = _name("cuda", "cuda.__dict__")  # `_get_device_properties` appears as CUDA starts
+    CUDAGraph = _name("cuda", "cuda.CUDAGraph")
+    allocator_backend = _name("cuda", "_C._cuda_getAllocatorBackend")
+    caching_is_on = _name("optional", "_C._cuda_cudaCachingAllocator_is_enabled")
+    switch_caching = _name("optional", "_C._cuda_cudaCachingAllocator_enable")
+    memory_stats = _name("cuda", "_C._cuda_memoryStats")
+    snapshot = _name("cuda", "_C._cuda_memorySnapshot")
+    history_is_on = _name("cuda", "_C._cuda_isHistoryEnabled")
+    switch_history = _name("cuda", "_C._cuda_record_memory_history")
+    history_front_end = _name("cuda", "cuda.memory._record_memory_history_impl")
+
+    clear_workspaces = _name("cuda", "_C._cuda_clearCublasWorkspaces")
+    workspace_size = _name("optional", "_C._cuda_getCublasWorkspaceSize")
+    lt_workspace_size = _name("optional", "_C._cuda_getCublasLtWorkspaceSize")
+    blas_handle = _name("cuda", "_C._cuda_getCurrentBlasHandle")
+    current_stream = _name("cuda", "_C._cuda_getCurrentStream")
+    default_stream = _name("cuda", "_C._cuda_getDefaultStream")
+    set_stream = _name("cuda", "_C._cuda_setStream")
+    exchange_device = _name("cuda", "_C._cuda_exchangeDevice")
+    restore_device = _name("cuda", "_C._cuda_maybeExchangeDevice")
+    empty = _name("cuda", "_C._VariableFunctions.empty")
+    addmm = _name("cuda", "_C._VariableFunctions.addmm")
+    transpose = _name("cuda", "_C._VariableFunctions.t")
+    float32 = _name("cuda", "float32")
+    run_backward = _name("cuda", "autograd.Variable._execution_engine.run_backward")
+    inference_mode = _name("cuda", "_C._InferenceMode")
+    no_autocast = _name("cuda", "_C._DisableAutocast")
+    no_dispatch_modes = _name("cuda", "_C._DisableTorchDispatch")
+
+    prepare_profiler = _name("profiler", "_C._autograd._prepare_profiler")
+    enable_profiler = _name("profiler", "_C._autograd._enable_profiler")
+    disable_profiler = _name("profiler", "_C._autograd._disable_profiler")
+    profiler_is_on = _name("profiler", "_C._autograd._profiler_enabled")
+    profiler_attributes = _name("profiler", "autograd.profiler.__dict__")  # for `_is_profiler_enabled`
+    supported_activities = _name("profiler", "_C._autograd._supported_activities")
+    begin_label = _name("profiler", "_C._autograd._record_function_with_args_enter")
+    end_label = _name("profiler", "_C._autograd._record_function_with_args_exit")
+    end_users_label = _name("profiler", "ops.profiler._record_function_exit._RecordFunction")
+    ProfilerConfig = _name("profiler", "_C._profiler.ProfilerConfig")
+    ExperimentalConfig = _name("profiler", "_C._profiler._ExperimentalConfig")
+    KINETO = _name("profiler", "_C._profiler.ProfilerState.KINETO")
+    CPU_ACTIVITY = _name("profiler", "_C._profiler.ProfilerActivity.CPU")
+    CUDA_ACTIVITY = _name("profiler", "_C._profiler.ProfilerActivity.CUDA")
+    USER_SCOPE = _name("profiler", "_C._profiler.RecordScope.USER_SCOPE")
+    ALLOCATION = _name("profiler", "_C._profiler._EventType.Allocation")
+    device = _name("profiler", "_C.device")
+
+    numpy_seed: Any = None
+    numpy_state: Any = None
+
+
+calls = _Calls()
+
+PATCHES = {
+    "backward": ["torch.autograd._engine_run_backward"],
+    "workspace clear": ["torch._C._cuda_clearCublasWorkspaces"],
+    "graph capture": ["torch.cuda.CUDAGraph.capture_begin"],
+    "history switch": ["torch._C._cuda_record_memory_history", "torch._C._cuda_record_memory_history_legacy"],
+    "caching switch": ["torch._C._cuda_cudaCachingAllocator_enable"],
+    "totals reset": [
+        "torch._C._cuda_resetAccumulatedMemoryStats",
+        "torch._C._accelerator_resetAccumulatedStats",
+    ],
+    "profiler start": [
+        "torch.autograd.profiler._prepare_profiler",
+        "torch.autograd.profiler._enable_profiler",
+        "torch.autograd.profiler_legacy._enable_profiler_legacy",
+        "torch.autograd._enable_profiler_legacy",
+    ],
+    "profiler label": ["torch.autograd.profiler.record_function.__enter__"],
+    "thread start": ["threading.Thread.start"],
+}
+"""By the event that they tell us of. One that this torch lacks is left out."""
+
+
+class MissingCall(Exception):
+    pass
+
+
+@dataclass
+class _Patch:
+    owner: object
+    name: str
+    around: Callable[..., Any] | None = None
+    wrapper: object = None
+
+
+_ABSENT: Any = object()
+_patches: dict[str, list[_Patch]] = {}
+_missing: dict[Part, str] = {}
+_not_yet_hidden: list[Callable[..., Any]] = []
+
+
+def bind(*needed: Part) -> None:
+    """Raises MissingCall if this torch can't do a needed part."""
+    if not _patches:
+        _look_up()
+    for part in ("always", *needed):
+        if part in _missing:
+            raise MissingCall(f"it has no torch.{_missing[part]}")
+
+
+def _look_up() -> None:
+    import torch
+
+    def at(root: object, path: list[str]) -> Any:
+        found = reduce(lambda owner, name: getattr(owner, name, _ABSENT), path, root)
+        if _is_mock(found):  # a first `measure()` inside a test; the next one may fare better
+            raise MissingCall(f"torch.{'.'.join(path)} is a mock")
+        return found
+
+    for attribute, name in vars(_Calls).items():
+        if isinstance(name, _Name):
+            value = at(torch, name.path.split("."))
+            setattr(calls, attribute, None if value is _ABSENT else value)
+            if value is _ABSENT:
+                _missing.setdefault(name.part, name.path)
+    if numpy := stdlib.modules.get("numpy"):  # torch has imported it, if it is installed
+        calls.numpy_seed, calls.numpy_state = numpy.random.seed, numpy.random.get_state
+    roots, patches = {"torch": torch, "threading": threading}, {}
+    for event, paths in PATCHES.items():
+        parts = (path.split(".") for path in paths)
+        patches[event] = [_Patch(at(roots[root], owner), name) for root, *owner, name in parts]
+    _patches.update(patches)
+    hide_from_compiler(*_not_yet_hidden)
+
+
+def intercept(event: str, around: Callable[..., Any]) -> None:
+    """Have `around(original, *args, **kwargs)` take the calls of an event's functions."""
+    hide_from_compiler(around)
+    for patch in _patches[event]:
+        patch.around = around
+        _put_in_place(patch)
+
+
+def check_patches() -> None:
+    """Someone who took a function before we patched it may have put it back, or wrapped it."""
+    for patches in _patches.values():
+        for patch in patches:
+            _put_in_place(patch)
+
+
+def _put_in_place(patch: _Patch) -> None:
+    original, around = getattr(patch.owner, patch.name, None), patch.around
+    # A mock doesn't reach torch, and its test will want to find it there.
+    if around is None or original is None or original is patch.wrapper or _is_mock(original):
+        return
+    if getattr(original, "gpumem_wrapper", None) is not original:
+
+        @wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs)
+
+        hide_from_compiler(wrapper)
+        vars(wrapper)["gpumem_wrapper"] = wrapper
+        setattr(patch.owner, patch.name, wrapper)
+    patch.wrapper = getattr(patch.owner, patch.name)
+
+
+def _is_mock(thing: object) -> bool:
+    return type(thing).__module__ in ("unittest.mock", "mock.mock")
+
+
+def hide_from_compiler(*functions: Callable[..., Any]) -> None:
+    """Keep torch.compile from tracing functions of ours that run under a compiled frame."""
+    if not _patches:
+        _not_yet_hidden.extend(functions)
+        return
+    for function in functions:
+        if calls.set_code_strategy is not None:
+            strategy = calls.FrameStrategy(calls.FrameAction.SKIP, calls.FrameAction.DEFAULT)
+            calls.set_code_strategy(function.__code__, strategy)
+        elif calls.skip_code is not None:
+            calls.skip_code(function.__code__)

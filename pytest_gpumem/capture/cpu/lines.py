@@ -1,0 +1,75 @@
+"""Follow the line of the user's code that this thread is on. The CPU profiler's stacks get it wrong."""
+
+from collections.abc import Callable
+from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
+from types import FrameType
+from typing import Any
+
+from pytest_gpumem import stdlib
+from pytest_gpumem.capture.bindings import hide_from_compiler
+from pytest_gpumem.capture.recorder import users_stack
+from pytest_gpumem.trace import Stack
+
+
+class LineFollower:
+    """Calls `on_move` whenever the innermost line of the user's code changes."""
+
+    def __init__(self, is_users: Callable[[str], bool], on_move: Callable[[Stack], None]) -> None:
+        self._is_users = is_users
+        self._on_move = on_move
+        self._stack: Stack = ()
+        self._following = True
+        self.each_line = True
+        """Whether a move within one function counts."""
+        frame: FrameType | None = stdlib.get_frame()
+        self._move(frame)
+        if stdlib.get_trace() is None:
+            while frame is not None:
+                if is_users(frame.f_code.co_filename):
+                    frame.f_trace = self._on_line
+                frame = frame.f_back
+            stdlib.set_trace(self._on_call)
+        elif stdlib.get_profile() is None:
+            # Coverage or a debugger has the lines. Calls still give the function, and nearly always the line.
+            stdlib.set_profile(self._on_any_call)
+        else:
+            self._move(None)
+
+    def stop(self) -> None:
+        self._following = False
+        if stdlib.get_trace() == self._on_call:
+            stdlib.set_trace(None)
+        if stdlib.get_profile() == self._on_any_call:
+            stdlib.set_profile(None)
+
+    def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
+        if not self._is_users(frame.f_code.co_filename):
+            return None
+        if frame.f_lasti > 0 and frame.f_code.co_flags & _RESUMABLE:  # it goes on in the middle of a line
+            self._move(frame)
+        return self._on_line
+
+    def _on_line(self, frame: FrameType, event: str, argument: object) -> Any:
+        self._move(frame.f_back if event == "return" else frame)
+        return self._on_line if self._following else None
+
+    def _on_any_call(self, frame: FrameType, event: str, argument: object) -> None:
+        if self._is_users(frame.f_code.co_filename):
+            self._move(frame.f_back if event == "return" else frame)
+        elif event == "call" and frame.f_back and self._is_users(frame.f_back.f_code.co_filename):
+            self._move(frame.f_back)
+
+    def _move(self, frame: FrameType | None) -> None:
+        stack = users_stack(frame, self._is_users)
+        if stack == self._stack or not self._following:
+            return
+        if self.each_line or [f[::2] for f in stack] != [f[::2] for f in self._stack]:
+            self._stack = stack
+            self._on_move(stack)
+
+
+_RESUMABLE = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR
+
+hide_from_compiler(
+    LineFollower._on_call, LineFollower._on_line, LineFollower._on_any_call, LineFollower._move
+)

@@ -1,0 +1,181 @@
+"""This process's CUDA allocator: its counters, and what it has been through between recordings."""
+
+import atexit
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cache, partial
+from threading import Lock, RLock
+from typing import Any, NamedTuple, Protocol
+
+from pytest_gpumem import stdlib
+from pytest_gpumem.capture.bindings import calls, intercept
+from pytest_gpumem.capture.cuda.history import History, Stats
+from pytest_gpumem.capture.cuda.workspaces import Workspaces
+from pytest_gpumem.notes import Note
+
+CACHING_OFF = Note("caching-off", "the caching allocator is off and keeps no history; turn it on")
+
+_POLL_SECONDS = 0.1
+
+lock = RLock()
+"""Held while counters and history must agree."""
+
+
+class Totals(NamedTuple):
+    """Since the process began."""
+
+    allocations: int
+    frees: int
+    requested: int
+
+    @property
+    def events(self) -> int:
+        return self.allocations + self.frees
+
+
+class Listener(Protocol):
+    blind: Note | None
+
+    def on_cuda_started(self) -> None: ...
+    def on_poll(self) -> None: ...
+    def around_backward(self, run: Callable[[], Any]) -> Any: ...
+    def around_workspace_clear(self, clear: Callable[[], None]) -> None: ...
+    def around_history_switch(self, switch: Callable[[], None]) -> None: ...
+
+
+class Allocator:
+    def __init__(self) -> None:
+        self.history = History()
+        self.listener: Listener | None = None
+        self._devices = 0
+        self._before_reset: defaultdict[int, Totals] = defaultdict(lambda: Totals(0, 0, 0))
+        self._polling = False
+        self._exiting = Lock()
+        self._exiting.acquire()
+        atexit.register(self._exiting.release)
+        in_use = self.devices() > 0
+        self.workspaces = Workspaces(ran_backward=in_use)
+        self.captured_graph = in_use and _a_graph_exists()
+        # For a torch that can't be asked. Versions differ on what any value but 1 means.
+        settings = {stdlib.environ.get(f"PYTORCH_NO_{name}_MEMORY_CACHING") for name in ("CUDA", "HIP")}
+        in_doubt = settings != {None} or (in_use and calls.switch_caching is not None)
+        self._caching_allowed = "1" not in settings
+        self._caching = self._caching_allowed and (None if in_doubt else True)
+        intercept("backward", self._on_backward)
+        intercept("workspace clear", self._on_workspace_clear)
+        intercept("history switch", self._on_history_switch)
+        intercept("caching switch", self._on_caching_switch)
+        intercept("totals reset", self._on_totals_reset)
+        intercept("graph capture", self._on_capture)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._on_fork)
+        if not in_use:
+            calls.when_cuda_starts(self._on_cuda_started)
+
+    def devices(self) -> int:
+        """0 until the allocator has started. Asking it doesn't start it, and no mock changes its answer."""
+        if not self._devices:
+            try:
+                calls.memory_stats(0)
+            except RuntimeError:
+                return 0
+            self._devices = calls.device_count()
+        return self._devices
+
+    def totals(self, device: int, stats: Stats | None = None) -> Totals:
+        """Proof against the resets that we see."""
+        stats = stats or calls.memory_stats(device)
+        count, earlier = stats["allocation"]["all"], self._before_reset[device]
+        return Totals(
+            count["allocated"] + earlier.allocations,
+            count["freed"] + earlier.frees,
+            stats["requested_bytes"]["all"]["allocated"] + earlier.requested,
+        )
+
+    def why_no_history(self) -> Note | None:
+        """This doesn't start CUDA."""
+        backend = calls.allocator_backend()
+        if backend != "native":
+            return Note(
+                "other-allocator", f"the {backend} allocator keeps no history; use torch's native allocator"
+            )
+        if calls.caching_is_on is not None:
+            return None if calls.caching_is_on() else CACHING_OFF
+        if self._caching is None and self.devices():
+            device = calls.current_device()
+            before = self.totals(device)
+            with calls.no_torch_functions(), calls.no_dispatch_modes():
+                calls.empty(1, device=f"cuda:{device}")
+            self._caching = self.totals(device) != before
+        return CACHING_OFF if self._caching is False else None
+
+    def keep_polling(self) -> None:
+        """History takes kilobytes for each allocation, so a long body's must be read as it runs."""
+        if not self._polling:
+            self._polling = True
+            stdlib.start_thread(self._poll, ())  # not in threading.enumerate(), which tests check
+
+    def _poll(self) -> None:
+        while not self._exiting.acquire(timeout=_POLL_SECONDS):
+            with lock:
+                if self.listener is not None:
+                    self.listener.on_poll()
+
+    def _on_cuda_started(self) -> None:
+        if self.listener is not None:
+            self.listener.on_cuda_started()
+
+    def _on_fork(self) -> None:
+        self.listener, self._polling = None, False
+        lock._at_fork_reinit()  # type: ignore[attr-defined]
+
+    def _on_backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.workspaces.ran_backward = True
+        if self.listener is None:
+            return run(*args, **kwargs)
+        return self.listener.around_backward(partial(run, *args, **kwargs))
+
+    def _on_workspace_clear(self, clear: Callable[[], None]) -> None:
+        if self.listener is None:
+            clear()
+        else:
+            self.listener.around_workspace_clear(clear)
+        self.workspaces.drop_placeholders()
+
+    def _on_history_switch(self, switch: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self.listener is None:
+            switch(*args, **kwargs)
+        else:
+            self.listener.around_history_switch(partial(switch, *args, **kwargs))
+
+    def _on_caching_switch(self, switch: Callable[[bool], None], enabled: bool) -> None:
+        switch(enabled)
+        self._caching = enabled and self._caching_allowed
+        if self.listener is not None and not enabled:
+            self.listener.blind = CACHING_OFF
+
+    def _on_totals_reset(self, reset: Callable[[int], None], device: int) -> None:
+        with lock:
+            totals = self.totals(device) if self.devices() else Totals(0, 0, 0)
+            reset(device)
+            self._before_reset[device] = totals
+
+    def _on_capture(self, begin: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self.captured_graph = True
+        begin(*args, **kwargs)
+
+
+def _a_graph_exists() -> bool:
+    referrers = stdlib.get_referrers(*_with_subclasses(calls.CUDAGraph))
+    return any(issubclass(type(thing), calls.CUDAGraph) for thing in referrers)
+
+
+def _with_subclasses(kind: type) -> list[type]:
+    children: list[type] = kind.__subclasses__()
+    return [kind, *(each for child in children for each in _with_subclasses(child))]
+
+
+@cache
+def the_allocator() -> Allocator:
+    return Allocator()

@@ -1,0 +1,155 @@
+"""The CUDA allocator's history: switching it, and fetching it together with the counters."""
+
+import ctypes
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from inspect import signature
+from itertools import chain, compress
+from operator import eq, methodcaller
+from types import FunctionType, SimpleNamespace
+from typing import Any, NamedTuple
+
+from pytest_gpumem import stdlib
+from pytest_gpumem.capture.bindings import calls
+
+Entry = dict[str, Any]
+Stats = dict[str, Any]
+_Step = Callable[[], object]
+
+_WORTH_CLEARING = 256
+_NO_SUCH_POOL = (1 << 62, 1 << 62)
+_ATTEMPTS = 20
+_WAIT_WITH_THE_GIL = partial(sum, range(200_000))  # a few milliseconds
+
+_take_reference = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
+
+
+class Fetched(NamedTuple):
+    """By device."""
+
+    entries: list[list[Entry]]
+    stats: list[Stats]
+    """As of the last entry."""
+    overlaps: bool
+    """Whether the first entries may be from before the last fetch, or the start."""
+
+
+class History:
+    def __init__(self) -> None:
+        self.is_ours = False
+        self._with_stacks = True
+        self._fetched: list[int] = []
+        """For each device, how many of the entries in our history were fetched before."""
+        parameters = signature(calls.history_front_end).parameters
+        usual: dict[str, Any] = {"stacks": "python"}
+        if "skip_actions" in parameters:
+            usual["skip_actions"] = ["free_completed"]
+        self._off = _native_switch(None)
+        self._on: dict[bool, _Step] = {}
+        self._clear: dict[bool, list[_Step]] = {}
+        for with_stacks, context in ((True, "alloc"), (False, None)):
+            self._on[with_stacks] = _native_switch("all", context=context, **usual)
+            if "clear_history" in parameters:  # these versions object to a stop on another thread
+                self._clear[with_stacks] = [
+                    _native_switch("all", context=context, clear_history=True, **usual)
+                ]
+            else:
+                self._clear[with_stacks] = [self._off, self._on[with_stacks]]
+        # Asking for a pool that doesn't exist spares us a description of every live block.
+        self._snapshot_arguments: list[tuple[Any, ...]] = [(_NO_SUCH_POOL,), (None,), ()]
+
+    def start(self, *, with_stacks: bool = True) -> None:
+        """Turn history on, unless someone else has: then theirs is read, and left as it is."""
+        if self.is_ours or not calls.history_is_on():
+            self._on[with_stacks]()
+            self.is_ours, self._with_stacks = True, with_stacks
+
+    def clear(self) -> None:
+        self._fetched = []
+        for step in self._clear[self._with_stacks] if self.is_ours else ():
+            step()
+
+    def stop(self) -> None:
+        if self.is_ours:
+            self._off()
+            self.is_ours, self._fetched = False, []
+
+    def fetch(self, devices: int, *, clear: bool = False) -> Fetched | None:
+        """None if other threads never pause."""
+        clear = self.is_ours and (clear or sum(self._fetched) > _WORTH_CLEARING)
+        for attempt in range(_ATTEMPTS):
+            try:
+                found = self._take(devices, wait=clear or attempt > 0, clear=clear)
+            except (TypeError, RuntimeError):  # an older torch
+                if len(self._snapshot_arguments) == 1:
+                    raise
+                del self._snapshot_arguments[0]
+                continue
+            if found is not None:
+                entries, stats = found
+                earlier = self._fetched or [0] * len(entries)
+                self._fetched = list(map(len, entries)) if self.is_ours and not clear else []
+                new = [each[count:] for each, count in zip(entries, earlier, strict=True)]
+                return Fetched(new, stats, overlaps=not self.is_ours)
+        return None
+
+    def _take(self, devices: int, *, wait: bool, clear: bool) -> tuple[list[list[Entry]], list[Stats]] | None:
+        """Take a snapshot between two readings of the counters. If they agree, give it, and maybe clear.
+
+        All steps are native, and run with no bytecode between them, so the GIL is never given up. Other
+        threads then stop at their next allocation, whose stack needs it, and never see what is switched.
+        """
+        read_stats = [partial(calls.memory_stats, device) for device in range(devices)]
+        for number in _NO_SUCH_POOL:  # torch drops a reference to each, which it never took
+            _take_reference(number)
+        # A snapshot asks for Inductor's compiled code, and the asking alone imports it, for seconds.
+        attributes, no_inductor = calls.package_attributes, SimpleNamespace()
+        was_collecting: list[Any] = []
+        inductor: list[Any] = []
+        before: list[Any] = []
+        snapshot: list[Any] = []
+        after: list[Any] = []
+        steps = chain(
+            _lazily([_WAIT_WITH_THE_GIL] * wait),
+            _lazily([stdlib.gc_is_enabled], was_collecting),
+            _lazily([stdlib.gc_disable]),
+            _lazily([partial(attributes.setdefault, "_inductor", no_inductor)], inductor),
+            _lazily(read_stats, before),
+            _lazily([partial(calls.snapshot, *self._snapshot_arguments[0])], snapshot),
+            _lazily(read_stats, after),
+            _lazily(
+                chain.from_iterable(
+                    compress([self._clear[self._with_stacks] * clear], map(eq, [before], [after]))
+                )
+            ),
+        )
+        undo = chain(
+            _lazily(compress([partial(attributes.pop, "_inductor")], map(eq, inductor, [no_inductor]))),
+            _lazily(compress([stdlib.gc_enable], was_collecting)),
+        )
+        try:
+            deque(chain(steps, undo), 0)
+        finally:
+            deque(undo, 0)
+        return (snapshot[0]["device_traces"], after) if before == after else None
+
+
+def _lazily(steps: Iterable[_Step], results: list[Any] | None = None) -> Iterator[object]:
+    """An iterator that calls the steps as it is consumed."""
+    called = map(methodcaller("__call__"), steps)
+    return called if results is None else map(results.append, called)
+
+
+def _native_switch(*args: Any, **kwargs: Any) -> _Step:
+    """The native call that torch would make for these arguments. Its parameters change with each version."""
+    made: list[_Step] = []
+    native = SimpleNamespace(
+        _cuda_record_memory_history=lambda *a: made.append(partial(calls.switch_history, *a))
+    )
+    real = calls.history_front_end
+    FunctionType(real.__code__, {**real.__globals__, "_C": native}, argdefs=real.__defaults__)(
+        *args, **kwargs
+    )
+    (step,) = made
+    return step

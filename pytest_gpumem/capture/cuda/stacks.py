@@ -1,0 +1,70 @@
+"""The stacks of a CUDA log, converted only when someone asks: a passing test needs none."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from typing import Any, overload
+
+from pytest_gpumem.capture.recorder import Stretch
+from pytest_gpumem.trace import Frame, Stack
+
+RawFrames = list[dict[str, Any]]
+
+_NATIVE = (".c", ".cc", ".cpp", ".cu", ".h", "??")
+_DEEPEST_NESTING = 8
+
+
+class LazyStacks(Sequence[Stack]):
+    def __init__(
+        self, device: str, backward_calls: list[tuple[Stretch, Stack]], is_users: Callable[[str], bool]
+    ) -> None:
+        self._device = device
+        self._backward_calls = backward_calls
+        self._is_users = is_users
+        self._items: list[RawFrames | Stack] = []
+        self._converted = 0
+        # The frames are kept so that their ids can't be reused.
+        self._by_frame_ids: dict[tuple[int, ...], tuple[Stack, RawFrames]] = {}
+        self._interned: dict[Stack, Stack] = {}
+
+    def extend(self, frames: Sequence[RawFrames | Stack]) -> None:
+        self._items += frames
+
+    def compact(self) -> None:
+        """Let go of torch's frames, which take far more room."""
+        self._items[self._converted :] = map(self.convert, self._items[self._converted :])
+        self._converted = len(self._items)
+        self._by_frame_ids.clear()
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    @overload
+    def __getitem__(self, index: int) -> Stack: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Stack]: ...
+    def __getitem__(self, index: int | slice) -> Stack | Sequence[Stack]:
+        if isinstance(index, slice):
+            return [self[one] for one in range(len(self))[index]]
+        stack = self.convert(self._items[index])
+        if not self._backward_calls or any(self._is_users(frame.file) for frame in stack):
+            return stack
+        return stack + self._enclosing_backward(index)
+
+    def convert(self, frames: RawFrames | Stack) -> Stack:
+        if isinstance(frames, tuple):
+            return frames
+        key = tuple(map(id, frames))
+        if key not in self._by_frame_ids:
+            python = (f for f in frames if f["filename"] and not f["filename"].endswith(_NATIVE))
+            stack = tuple(Frame(frame["filename"], frame["line"], frame["name"]) for frame in python)
+            self._by_frame_ids[key] = self._interned.setdefault(stack, stack), frames
+        return self._by_frame_ids[key][0]
+
+    def _enclosing_backward(self, index: int) -> Stack:
+        """Autograd's threads have no frames of the user's, so they take those of the call that waits."""
+        calls = self._backward_calls
+        begun = bisect_right(calls, index, key=lambda call: call[0].begin.on(self._device))
+        for stretch, stack in reversed(calls[max(0, begun - _DEEPEST_NESTING) : begun]):
+            if index in stretch.on(self._device, len(self)):
+                return stack
+        return ()

@@ -1,0 +1,121 @@
+"""cuBLAS's lasting workspaces: what size they may have, and putting them back after a clear.
+
+A user's tensor can have a workspace's size, so only clearing them tells the two apart.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from pytest_gpumem import stdlib
+from pytest_gpumem.capture.bindings import calls
+
+_MIB = 1 << 20
+_DEFAULT, _FROM_SM90, _LT = 8_519_680, 32 * _MIB, _MIB
+_DETERMINISTIC = (32 * _MIB, 128 << 10)  # :4096:8 and :16:8, which tests set and unset
+_ROCM = (32 * _MIB, 76 * _MIB, 128 * _MIB)
+_SIZE_AND_COUNT = re.compile(r":(\d+):(\d+)")
+_DEFAULT_STREAM = 0
+
+SCRATCH_SIZES = (7 * 4, 7 * 7 * 4)
+"""Of the tensors with which workspaces are made again."""
+
+
+def possible_sizes() -> set[int]:
+    """Every size that is worth a clear."""
+    return {_DEFAULT, _FROM_SM90, _LT, *_DETERMINISTIC, *current_sizes()}
+
+
+def current_sizes() -> set[int]:
+    """The sizes that a workspace made now may have."""
+    if calls.workspace_size and calls.lt_workspace_size:
+        return {calls.workspace_size(), calls.lt_workspace_size()} - {0}
+    sizes = set()
+    for library in ("CUBLAS", "HIPBLAS", "ROCBLAS"):
+        parts = _SIZE_AND_COUNT.findall(stdlib.environ.get(f"{library}_WORKSPACE_CONFIG", ""))
+        sizes.add(sum(int(size) * int(count) for size, count in parts) << 10)
+    if not any(sizes):
+        sizes.update(_ROCM if calls.hip_version else _default_sizes())
+    for library in ("CUBLASLT", "HIPBLASLT"):
+        setting = stdlib.environ.get(f"{library}_WORKSPACE_SIZE", "")
+        sizes.add(int(setting) << 10 if setting.isdecimal() else _LT)
+    return sizes - {0}
+
+
+def _default_sizes() -> list[int]:
+    """After sm90, it depends on the version of torch."""
+    properties = calls.cuda_attributes.get("_get_device_properties")
+    major = properties(calls.current_device()).major if properties else 10
+    return [_DEFAULT] if major < 9 else [_FROM_SM90] if major == 9 else [_DEFAULT, _FROM_SM90]
+
+
+class Workspaces:
+    """Leaves `memory_allocated()` as it was before our clear, for this test and for later ones."""
+
+    def __init__(self, *, ran_backward: bool) -> None:
+        self.ran_backward = ran_backward
+        """Starting autograd's threads for a process that has none would break its next fork."""
+        self._placeholders: dict[tuple[int, int, int], list[Any]] = {}
+        """Tensors in the place of other threads' and streams' workspaces, by device, stream and size."""
+
+    def restore(self, device: int, cleared: Iterable[tuple[int, int]]) -> None:
+        """`cleared` has each one's stream and size."""
+        missing = Counter(cleared)
+        with suppress(RuntimeError), _on_the_default_stream(device):
+            _make_for_this_thread(device, missing)
+            if self.ran_backward and _wanted(missing):
+                root = calls.transpose(_floats(device, 7, 7, requires_grad=True))
+                root.grad_fn.register_prehook(lambda _: _make_for_this_thread(device, missing))
+                calls.run_backward((root,), (_floats(device, 7, 7),), False, False, (), True, True)
+            for (stream, size), count in missing.items():
+                # A thread that has made its own again needs no second placeholder.
+                held = self._placeholders.setdefault((device, stream, size), [])
+                held += (_floats(device, size // 4) for _ in range(count - len(held)))
+
+    def drop_placeholders(self) -> None:
+        self._placeholders.clear()
+
+
+def _wanted(missing: Counter[tuple[int, int]]) -> bool:
+    return any(stream == _DEFAULT_STREAM and count > 0 for (stream, _), count in missing.items())
+
+
+def _make_for_this_thread(device: int, missing: Counter[tuple[int, int]]) -> None:
+    def allocated() -> int:
+        return int(calls.memory_stats(device)["requested_bytes"]["all"]["current"])
+
+    if not _wanted(missing):
+        return
+    before = allocated()
+    calls.blas_handle()
+    missing[_DEFAULT_STREAM, allocated() - before] -= 1
+    # Some versions give cuBLASLt one of its own, at the first product with a bias.
+    lt_size = min(current_sizes(), default=0)
+    if lt_size != allocated() - before and missing[_DEFAULT_STREAM, lt_size] > 0:
+        before = allocated()
+        calls.addmm(_floats(device, 7), _floats(device, 7, 7), _floats(device, 7, 7))
+        missing[_DEFAULT_STREAM, allocated() - before] -= 1
+
+
+def _floats(device: int, *shape: int, requires_grad: bool = False) -> Any:
+    return calls.empty(shape, dtype=calls.float32, device=f"cuda:{device}", requires_grad=requires_grad)
+
+
+@contextmanager
+def _on_the_default_stream(device: int) -> Iterator[None]:
+    """And under none of the test's modes."""
+    usual_device, usual_stream = calls.exchange_device(device), calls.current_stream(device)
+    try:
+        calls.set_stream(*calls.default_stream(device))
+        with (
+            calls.no_torch_functions(),
+            calls.inference_mode(False),
+            calls.no_dispatch_modes(),
+            calls.no_autocast(),
+        ):
+            yield
+    finally:
+        calls.set_stream(*usual_stream)
+        calls.restore_device(usual_device)

@@ -1,0 +1,1 @@
+"""Find what keeps an allocation alive."""

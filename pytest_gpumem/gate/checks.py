@@ -1,0 +1,231 @@
+"""The one way from what was measured to a verdict, for tests and for trace files."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, get_args
+
+from pytest_gpumem.gate.budgets import DEFAULT_TOLERANCE, Tolerance
+from pytest_gpumem.gate.comparison import compare, found_nothing, index_of, is_blind, used_devices
+from pytest_gpumem.gate.results import Budgets, Entry, Problem, Status, Violation
+from pytest_gpumem.measuring.measured import FIGURES, Figure, Measured
+from pytest_gpumem.notes import Note
+from pytest_gpumem.sizes import format_size
+
+_URGENCY = get_args(Status)
+_SHOWN_ROUNDS = 10
+_ELSEWHERE = "did its work run somewhere else?"
+
+
+class Policy(NamedTuple):
+    """How the run was started."""
+
+    uses_baselines: bool = False
+    update: bool = False
+    ratchet: bool = False
+    strict: bool = False
+    warn: bool = False
+
+
+class Reference(NamedTuple):
+    """What a measurement is held to."""
+
+    budgets: Budgets
+    baseline: Entry | None = None
+    tolerance: Tolerance = DEFAULT_TOLERANCE
+    policy: Policy = Policy()
+    marked: frozenset[str] = frozenset()
+    """The budgets that markers state. An option's is for every test, also those with no GPU work."""
+    device: str = "the device"
+    """In words."""
+    objections: tuple[str, ...] = ()
+    """The caller's own reasons for not vouching for the test."""
+
+
+class Verdict(NamedTuple):
+    status: Status
+    violations: list[Violation]
+    problems: list[Problem]
+    notes: list[Note]
+    """Those of the measurement too."""
+
+    def failing(self, policy: Policy) -> list[Violation | Problem]:
+        """What this run doesn't forgive."""
+        kept = [each for each in self.violations if each.baseline is None or not policy.update]
+        return [] if policy.warn else [*kept, *self.problems]
+
+
+Finding = Violation | Problem | Note | Status
+"""A bare status is one that fails nothing."""
+Check = Callable[[Measured, Reference], Iterator[Finding]]
+
+
+def judge(measured: Measured, reference: Reference) -> Verdict:
+    violations, problems, notes = [], [], list(measured.notes)
+    statuses: list[Status] = ["ok"]
+    for check in CHECKS:
+        for finding in check(measured, reference):
+            if isinstance(finding, Violation):
+                violations.append(finding)
+                statuses.append("over-budget" if finding.baseline is None else "regressed")
+            elif isinstance(finding, Problem):
+                problems.append(finding)
+                statuses.append(finding.status)
+            elif isinstance(finding, Note):
+                notes.append(finding)
+            else:
+                statuses.append(finding)
+    return Verdict(min(statuses, key=_URGENCY.index), violations, problems, notes)
+
+
+def _out_of_memory(measured: Measured, reference: Reference) -> Iterator[Finding]:
+    if (request := measured.out_of_memory) is None:
+        return
+    text, details = "It ran out of memory.", []
+    if request.size is not None:
+        text = f"A request for {format_size(request.size)} on {request.device} failed."
+    if request.held is not None:
+        text += f" The body held {format_size(request.held)}."
+    if request.held_before is not None:
+        before = format_size(request.held_before)
+        details.append(f"Fixtures, imports and earlier tests held {before} when the body began.")
+    for each in request.left_behind:
+        how = "in the traceback, which pytest keeps, of the failed" if each.failed else "left unreleased by"
+        details.append(f"{format_size(each.size):>10}  {how} {each.nodeid}")
+    yield Problem("out-of-memory", text, place=request.place, sites=request.sites, details=details)
+
+
+def _growth(measured: Measured, reference: Reference) -> Iterator[Finding]:
+    """One round may grow, as when a cache fills."""
+    for growth in measured.growth:
+        rounds = growth.rounds
+        if growth.unknown_because:
+            why = "; ".join(note.text for note in growth.unknown_because)
+            yield Problem("unmeasured", f"growth could not be judged ({why})")
+        elif sum(map(bool, rounds)) >= min(2, len(rounds)):
+            sizes = [format_size(size, signed=True) for size in rounds[:_SHOWN_ROUNDS]]
+            shown = ", ".join(sizes + ["..."] * (len(rounds) > _SHOWN_ROUNDS))
+            lines = (f"{site.path}:{at.line}" for site in growth.sites for at in site.lines)
+            text = f"memory grew with each step: {shown} in {len(rounds)} rounds."
+            yield Problem("growing", text, place=next(lines, None), sites=growth.sites)
+
+
+def _budgets(measured: Measured, reference: Reference) -> Iterator[Finding]:
+    budgets = reference.budgets
+    for device, figures in (measured.devices or {}).items():
+        for figure, limit in zip(FIGURES, (budgets.max_peak, budgets.max_leak), strict=True):
+            actual = getattr(figures, figure)
+            if limit is not None and actual is not None and actual > limit:
+                yield Violation(figure, limit, actual, device, sites=measured.sites_on(device, figure))
+    for name, limit in budgets.regions.items():
+        region = measured.regions[name]
+        if (actual := region.total.peak) is not None and actual > limit:
+            highest = region.highest_device
+            yield Violation("peak", limit, actual, highest, name, sites=region.sites_on(highest, "peak"))
+
+
+def _baseline(measured: Measured, reference: Reference) -> Iterator[Finding]:
+    baseline, policy, budgets = reference.baseline, reference.policy, reference.budgets
+    if baseline is None:
+        if policy.uses_baselines and measured.total.allocations and measured.ending == "completed":
+            yield "new"
+            if budgets == Budgets() and not (policy.update or policy.ratchet):
+                text = "this test allocates, and has neither a baseline nor a budget"
+                yield from _under_strict(reference, text, status="no-baseline")
+        return
+    if measured.ending == "unmeasurable":  # it may have taken a path that a GPU would not
+        return
+    for each in compare(measured, baseline, reference.tolerance):
+        if each.regressed:
+            part = measured if each.region is None else measured.regions[each.region]
+            limit, sites = each.baseline + each.allowance, part.sites_on(each.device, each.figure)
+            yield Violation(each.figure, limit, each.actual, each.device, each.region, each.baseline, sites)
+        elif each.improved:
+            yield "improved"
+    used = list(used_devices(measured))
+    if used and not set(baseline.device_indices) <= set(map(index_of, used)):
+        was = ", ".join(f"cuda:{index}" for index in baseline.device_indices)
+        yield Note("other-device", f"ran on {', '.join(used)}, and its baseline is from {was}")
+
+
+def _unknown_figures(measured: Measured, reference: Reference) -> Iterator[Finding]:
+    budgets, total = reference.budgets, measured.total
+    unknown = [name for name, region in measured.regions.items() if region.total.peak is None]
+    figure: Figure = "peak"
+    if measured.ending == "failed":
+        yield "unmeasured"
+        return
+    if measured.ending == "unmeasurable":
+        has_budget = False  # it is skipped, and so doesn't pass
+    elif total.peak is None:
+        has_budget = budgets != Budgets()
+    elif unknown:
+        has_budget = any(name in budgets.regions for name in unknown)
+    elif total.unreleased is None:
+        has_budget, figure = budgets.max_leak is not None, "unreleased"
+    else:
+        return
+    yield "unmeasured"
+    if not has_budget:
+        yield from _under_strict(reference, "this test could not be measured", figure=figure)
+    elif not reference.policy.warn:
+        yield Problem("unmeasured", "this test has a budget, and could not be measured", figure)
+
+
+def _unused_budgets(measured: Measured, reference: Reference) -> Iterator[Finding]:
+    if measured.ending != "completed":
+        return
+    nothing = f"allocated nothing on {reference.device}"
+    idle = [
+        f"region {name!r} "
+        for name in reference.budgets.regions
+        if measured.regions[name].total.allocations == 0
+    ]
+    if measured.total.allocations == 0 and "max_peak" in reference.marked:
+        idle = [""]
+    for what in idle:
+        yield Note("unused-peak-budget", f"{what}has a max_peak and {nothing}; {_ELSEWHERE}")
+        yield from _under_strict(reference, f"{what or 'this test '}has a max_peak and allocated nothing")
+    # Only a note: it is often set for a whole module.
+    if not idle and measured.total.allocations == 0 and "max_leak" in reference.marked:
+        yield Note("unused-leak-budget", f"has a max_leak and {nothing}")
+
+
+def _unused_baseline(measured: Measured, reference: Reference) -> Iterator[Finding]:
+    baseline, policy = reference.baseline, reference.policy
+    if baseline is None or measured.ending != "completed":
+        return
+    for what in found_nothing(measured, baseline):
+        text = f"{what} has a baseline and allocated nothing"
+        yield "unmeasured"
+        yield Note("unused-baseline", f"{text}; {_ELSEWHERE} If that is intended, delete its entry")
+        yield from _under_strict(reference, text)
+    for name in baseline.regions if not policy.update else ():
+        if name not in measured.regions:
+            text = f"region {name!r} has a baseline and did not run"
+            yield Note("unused-baseline", f"{text}. If that is intended, run with --gpumem-update")
+            yield from _under_strict(reference, text)
+    if (policy.update or policy.ratchet) and is_blind(measured, baseline):
+        yield Note("unused-baseline", "its entry is left as it is, since it knows more than this run saw")
+
+
+def _objections(measured: Measured, reference: Reference) -> Iterator[Finding]:
+    if not reference.policy.warn:
+        yield from (Problem("unmeasured", text) for text in reference.objections)
+
+
+def _under_strict(
+    reference: Reference, text: str, *, status: Status = "unmeasured", figure: Figure = "peak"
+) -> Iterator[Problem]:
+    if reference.policy.strict and not reference.policy.warn:
+        yield Problem(status, f"strict: {text}", figure)
+
+
+CHECKS: tuple[Check, ...] = (
+    _out_of_memory,
+    _growth,
+    _budgets,
+    _baseline,
+    _objections,
+    _unknown_figures,
+    _unused_budgets,
+    _unused_baseline,
+)

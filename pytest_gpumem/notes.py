@@ -1,0 +1,42 @@
+"""What is said beside a figure. Code goes by a note's kind, and people read its text."""
+
+from typing import Literal, NamedTuple
+
+NoteKind = Literal[
+    # Why a figure is unknown.
+    "other-allocator",
+    "caching-off",
+    "history-interrupted",
+    "start-unseen",
+    "other-profiler",
+    "other-thread",
+    "missing-call",
+    "unseen-frees",
+    "late-marker",
+    "bad-marker",
+    "worker-crashed",
+    # Why one is partial or approximate.
+    "other-threads-ran",
+    "workspaces-by-size",
+    "site-limit",
+    "partial-operators",
+    "garbage",
+    "trace-file",
+    # What a dry run can't know.
+    "not-modelled",
+    "failed-after-read",
+    "read-before-peak",
+    "read-after-peak",
+    "cudnn-workspace",
+    # What the gate had no use for.
+    "unused-peak-budget",
+    "unused-leak-budget",
+    "unused-baseline",
+    "other-device",
+    "outside-rootdir",
+]
+
+
+class Note(NamedTuple):
+    kind: NoteKind
+    text: str

@@ -1,0 +1,122 @@
+"""What a process measures on and against, and how that reaches an xdist worker, which may share no disk."""
+
+from os.path import relpath
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import msgspec
+import pytest
+
+from pytest_gpumem import dryrun
+from pytest_gpumem.capture.hardware import find_gpu, torch_version
+from pytest_gpumem.capture.recorder import DeviceKind, RecordOptions
+from pytest_gpumem.errors import GpumemError
+from pytest_gpumem.gate.baselines.store import Baselines
+from pytest_gpumem.gate.results import Run
+from pytest_gpumem.measuring.project import finder_for
+from pytest_gpumem.plugin.settings import Settings
+from pytest_gpumem.version import VERSION
+
+_WORKER_INPUT = "gpumem"
+_REPEATED_OPTIONS = ("dry-run", "device", "platform", "baselines", "seed", "tolerance")
+
+
+class Hardware(NamedTuple):
+    kind: DeviceKind
+    run: Run
+    """With no tests."""
+
+
+def find_hardware(config: pytest.Config, settings: Settings) -> Hardware:
+    stand_in = None if settings.device == "cpu" else dryrun.active()
+    if config.getoption("gpumem_dry_run") and settings.device == "cpu":
+        raise GpumemError("a dry run measures CUDA memory. Leave out --gpumem-device=cpu, or the dry run.")
+    card = None
+    if stand_in is not None:
+        platform, device, card = (
+            f"dryrun-sm{stand_in.capability}",
+            f"a dry run of {stand_in.name}",
+            stand_in.product,
+        )
+    elif settings.device == "cpu":
+        platform, device = "cpu", "CPU tensors"
+    elif gpu := find_gpu():
+        platform, device, card = gpu.platform, gpu.platform, gpu.name
+    elif settings.device == "cuda" or settings.policy.strict:
+        why = "--gpumem-device=cuda" if settings.device == "cuda" else "--gpumem-strict"
+        raise GpumemError(
+            f"{why} needs a GPU, and torch finds none. Check the driver and CUDA_VISIBLE_DEVICES, "
+            "or use --gpumem-dry-run=h100, or measure CPU tensors with --gpumem-device=cpu."
+        )
+    else:
+        platform, device = "cpu", "CPU tensors (no GPU)"
+    inside = settings.baselines.is_relative_to(config.rootpath)
+    run = Run(
+        platform=settings.platform or platform,
+        torch=torch_version(),
+        plugin=VERSION,
+        device=device,
+        card=card,
+        dry_run=stand_in.name if stand_in else None,
+        baselines=settings.baselines.relative_to(config.rootpath).as_posix() if inside else None,
+    )
+    return Hardware("cpu" if card is None else "cuda", run)
+
+
+class RunContext:
+    """What all of a process's tests share. Making it does the file work that they would otherwise need."""
+
+    def __init__(
+        self, config: pytest.Config, settings: Settings, hardware: Hardware | None, baselines: Baselines
+    ) -> None:
+        """With no `hardware`, this process must look for itself."""
+        self.config = config
+        self.settings = settings
+        self.kind, self.run = hardware or find_hardware(config, settings)
+        self.baselines = baselines
+        baselines.check(self.run.platform)
+        self.finder = finder_for(str(config.rootpath))
+        folder = None
+        if settings.operators:
+            scratch = TemporaryDirectory(prefix="gpumem-")
+            config.add_cleanup(scratch.cleanup)
+            folder = scratch.name
+        self.record_options = RecordOptions(
+            self.finder.is_users, operators_folder=folder, device_activity=self.run.dry_run is None
+        )
+        given = {name: config.getoption(f"--gpumem-{name}") for name in _REPEATED_OPTIONS}
+        given["dry-run"] = self.run.dry_run
+        self.update_options = [
+            f"--gpumem-{name}={value}" for name, value in given.items() if value is not None
+        ]
+        """What an update must repeat of this run's."""
+
+    def path_to_type(self, path: Path) -> str:
+        """From the folder where pytest was started."""
+        try:
+            return relpath(path, self.config.invocation_params.dir)
+        except ValueError:  # another drive
+            return str(path)
+
+
+def has_remote_workers(config: pytest.Config) -> bool:
+    """Whether tests run where this process's GPU, or lack of one, says nothing."""
+    specs = config.getoption("tx", None) or ()
+    return config.getoption("dist", "no") != "no" and any(
+        spec.rpartition("*")[2] != "popen" for spec in specs
+    )
+
+
+def send_to_worker(node: Any, hardware: Hardware | None, baselines: Baselines) -> None:
+    keys = baselines.contents if hardware is None else baselines.keys(hardware.run.platform)
+    node.workerinput[_WORKER_INPUT] = (
+        msgspec.to_builtins(hardware),
+        {key: baselines.contents[key] for key in keys},
+        baselines.folder_name,
+    )
+
+
+def received_by_worker(config: pytest.Config) -> tuple[Hardware | None, Baselines]:
+    hardware, contents, folder_name = config.workerinput.get(_WORKER_INPUT, (None, {}, ""))  # type: ignore[attr-defined]
+    return hardware and msgspec.convert(hardware, Hardware), Baselines(contents, folder_name)

@@ -1,0 +1,129 @@
+"""The hooks that take each test through its MeasuredTest, in the process where it runs."""
+
+from collections.abc import Generator
+from contextlib import nullcontext
+from heapq import nlargest
+
+import pytest
+
+from pytest_gpumem.capture import randomness, sharing
+from pytest_gpumem.measuring.measured import LeftBehind
+from pytest_gpumem.plugin import compat, fixture  # noqa: F401 (imported now, before any mock)
+from pytest_gpumem.plugin.context import RunContext
+from pytest_gpumem.plugin.keys import REPORT_ATTRIBUTE, is_gate_failure
+from pytest_gpumem.plugin.measured_test import MeasuredTest, test_key
+
+_NAMED_TESTS = 3
+
+
+class MeasuringPlugin:
+    def __init__(self, context: RunContext) -> None:
+        self._context = context
+        self._test: MeasuredTest | None = None
+        self._left_behind: list[LeftBehind] = []
+        self._level_after: dict[str, int] = {}
+        """For each failed test among those, the devices' level as it ended."""
+        sharing.prepare(context.kind, context.record_options)
+        if context.settings.seed is not None and hasattr(context.config.option, "randomly_reset_seed"):
+            context.config.option.randomly_reset_seed = False  # pytest-randomly's, new in each run, would win
+
+    def test_for(self, item: pytest.Item) -> MeasuredTest:
+        if self._test is None or self._test.item is not item:
+            self._drop_test()
+            self._test = item.stash[test_key] = MeasuredTest(item, self._context, self._left_behind)
+        return self._test
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        self._drop_test()  # a rerun has the same item
+        if self._context.settings.seed is not None:
+            randomness.seed_all(self._context.settings.seed)
+        test = self.test_for(item)
+        try:
+            return (yield)
+        except BaseException as error:
+            test.end_early(error, "setup")
+            raise
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        body = self._test and self._test.body
+        # Through getfixturevalue.
+        with body.leaving_out(body.recorder.foreign) if body and body.is_running else nullcontext():
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        test = self.test_for(item)
+        test.begin_body()
+        try:
+            returned = yield
+        except BaseException as error:
+            test.end_body(error)
+            raise
+        errors = compat.unittest_errors(item)
+        test.end_body(errors[0].value if errors else None)
+        return returned
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_teardown(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        test, parent = self.test_for(item), item.parent
+        is_last = parent is not None and (nextitem is None or parent not in nextitem.listchain())
+        if test.body and test.body.is_recording and parent and is_last:
+            parent.addfinalizer(test.settle)  # the last added, so it runs before wider fixtures end
+        try:
+            returned = yield
+        except BaseException as error:
+            test.end_early(error, "teardown")
+            raise
+        test.end_teardown()
+        return returned
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        test, error = self.test_for(item), call.excinfo and call.excinfo.value
+        report = yield
+        # A subtest, a strict xfail that passed, or another plugin's error.
+        if report.failed and not is_gate_failure(error):
+            test.record_ending(error, call.when)
+        if not report.passed and not test.in_body and test.outcome != "failed":
+            test.outcome = report.outcome
+        if call.when == "teardown":
+            setattr(report, REPORT_ATTRIBUTE, test.payload(report))
+            self._remember(test)
+            self._drop_test()
+        return report
+
+    def _remember(self, test: MeasuredTest) -> None:
+        """What to name when a later test runs out of memory."""
+        devices = test.body.scope.measured().devices if test.body else None
+        if not devices:
+            return
+        start = sum(each.start or 0 for each in devices.values())
+        left = sum(each.unreleased or 0 for each in devices.values())
+        # A failed test's traceback goes at some later collection, which shows as a lower level.
+        kept = [each for each in self._left_behind if start >= self._level_after.get(each.nodeid, 0)]
+        if left and test.ending == "completed":
+            kept.append(LeftBehind(left, test.item.nodeid))
+        elif left and test.outcome == "failed" and all(each.start is not None for each in devices.values()):
+            kept.append(LeftBehind(left, test.item.nodeid, failed=True))
+            self._level_after[test.item.nodeid] = start + left
+        self._left_behind = nlargest(_NAMED_TESTS, kept)
+
+    def _drop_test(self) -> None:
+        test, self._test = self._test, None
+        if test is not None:
+            del test.item.stash[test_key]
+            if test.body is not None:
+                test.body.close()
+
+    def pytest_unconfigure(self) -> None:
+        self._drop_test()

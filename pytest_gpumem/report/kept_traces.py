@@ -1,0 +1,70 @@
+"""`--gpumem-traces`: a test's trace as text for its report, and from there into files."""
+
+import hashlib
+import re
+import tempfile
+from binascii import a2b_base64, b2a_base64
+from pathlib import Path
+from zlib import compress, decompress
+
+from pytest_gpumem.errors import GpumemError
+from pytest_gpumem.gate.results import Result
+from pytest_gpumem.report.snapshot import snapshot_bytes
+from pytest_gpumem.report.timeline import timeline_pieces
+from pytest_gpumem.text_files import write_atomically
+from pytest_gpumem.trace import Trace
+
+_SNAPSHOT, _TIMELINE = ".pickle", ".trace.json"
+_LONGEST_STEM = 120
+
+
+def pack(trace: Trace) -> dict[str, str]:
+    """By suffix, as text: other plugins save reports as JSON."""
+    contents = {_TIMELINE: b"".join(timeline_pieces(trace)), _SNAPSHOT: snapshot_bytes(trace)}
+    return {
+        suffix: b2a_base64(compress(data, 1), newline=False).decode() for suffix, data in contents.items()
+    }
+
+
+class KeptTraces:
+    """They wait in a file that is already open, since a fixture's mocks may be on until the run ends."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._waiting = tempfile.TemporaryFile()  # noqa: SIM115
+        self._files: list[tuple[str, str, int]] = []
+        """The test, the suffix and the packed size."""
+        self._error: OSError | None = None
+
+    def add(self, packed: dict[str, str], result: Result) -> None:
+        try:
+            for suffix in (_TIMELINE, _SNAPSHOT) if self._error is None else ():
+                size = self._waiting.write(a2b_base64(packed[suffix]))
+                self._files.append((f"{result.path or result.nodeid}::{result.name}", suffix, size))
+        except OSError as error:
+            self._error = error
+
+    def write(self) -> None:
+        try:
+            self._waiting.seek(0)
+            for test, suffix, size in self._files:
+                write_atomically(
+                    self._folder / f"{_stem(test)}{suffix}", decompress(self._waiting.read(size))
+                )
+        except OSError as error:
+            raise GpumemError(
+                f"{self._folder} can't be written: {error.strerror}. Choose another folder."
+            ) from None
+        if self._error is not None:
+            raise GpumemError(
+                f"Some traces were not kept: {self._error.strerror}. Set TMPDIR to a larger disk."
+            )
+
+    def close(self) -> None:
+        self._waiting.close()
+
+
+def _stem(test: str) -> str:
+    """Safe on every system. The digest keeps apart tests that it would make alike."""
+    stem = re.sub(r"[^A-Za-z0-9_]+", "-", test.replace(".py::", "-")).strip("-")[-_LONGEST_STEM:].lstrip("-")
+    return f"{stem}-{hashlib.sha256(test.encode(errors='replace')).hexdigest()[:8]}"

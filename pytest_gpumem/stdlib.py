@@ -1,0 +1,58 @@
+"""The standard library's calls that touch the process, as they were before any test could mock them.
+
+Code that runs during a test takes these from here, and any other name with `from module import name`.
+"""
+
+import _thread
+import gc
+import io
+import os
+import random
+import sys
+import threading
+import time
+import tokenize
+import warnings
+
+collect = gc.collect
+gc_callbacks = gc.callbacks
+gc_disable = gc.disable
+gc_enable = gc.enable
+gc_is_enabled = gc.isenabled
+get_objects = gc.get_objects
+get_referents = gc.get_referents
+get_referrers = gc.get_referrers
+
+current_frames = sys._current_frames
+get_frame = sys._getframe
+get_profile = sys.getprofile
+get_trace = sys.gettrace
+modules = sys.modules
+set_profile = sys.setprofile
+set_trace = sys.settrace
+
+all_threads = threading.enumerate
+start_thread = _thread.start_new_thread
+thread_id = threading.get_ident
+
+clock_ns = getattr(time, "clock_gettime_ns", None)
+monotonic = time.monotonic
+thread_clock = getattr(time, "pthread_getcpuclockid", None)
+
+abspath = os.path.abspath
+close = os.close
+dup = os.dup
+dup2 = os.dup2
+environ = os.environ
+getcwd = os.getcwd
+open_descriptor = os.open
+open_file = io.FileIO
+open_source = tokenize.open
+stat = os.stat
+unlink = os.unlink
+
+random_state = random.getstate
+seed = random.seed
+
+catch_warnings = warnings.catch_warnings
+simplefilter = warnings.simplefilter
