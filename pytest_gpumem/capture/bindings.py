@@ -91,6 +91,7 @@ class _Calls:
     ALLOCATION = _name("profiler", "_C._profiler._EventType.Allocation")
     device = _name("profiler", "_C.device")
 
+    package: Any = None
     numpy_seed: Any = None
     numpy_state: Any = None
 
@@ -161,6 +162,7 @@ def _look_up() -> None:
             setattr(calls, attribute, None if value is _ABSENT else value)
             if value is _ABSENT:
                 _missing.setdefault(name.part, name.path)
+    calls.package = torch
     if numpy := stdlib.modules.get("numpy"):  # torch has imported it, if it is installed
         calls.numpy_seed, calls.numpy_state = numpy.random.seed, numpy.random.get_state
     roots, patches = {"torch": torch, "threading": threading}, {}

@@ -11,6 +11,8 @@ from pytest_gpumem.analysis.detail import describe
 from pytest_gpumem.analysis.profile import profile_trace
 from pytest_gpumem.analysis.sites import SiteFinder
 from pytest_gpumem.gate import results
+from pytest_gpumem import Figures
+from pytest_gpumem.measuring.measured import Blame, Holder, SourceLine
 from pytest_gpumem.report.html import run_page, trace_page
 from pytest_gpumem.sizes import format_size
 from pytest_gpumem.trace import MemoryLog, OutOfMemory, Trace
@@ -66,12 +68,10 @@ def regressed(**fields):
         "budgets": results.Budgets(max_peak=8192),
         "violations": [results.Violation("peak", 5120, 6144, DEVICE, None, 4096)],
         "peak_blame": [
-            results.Blame("net.py::forward", "net.py", 4096, 1),
-            results.Blame(
-                "net.py::activate", "net.py", 2048, 1, [results.SourceLine(7, 2048, "y = x.relu()")]
-            ),
+            Blame("net.py::forward", "net.py", 4096, 1),
+            Blame("net.py::activate", "net.py", 2048, 1, [SourceLine(7, 2048, "y = x.relu()")]),
         ],
-        "holders": [results.Holder("net.py::activate", 2048, 1, "float32[512]", "net.CACHE[0]")],
+        "holders": [Holder("net.py::activate", 2048, 1, "float32[512]", "net.CACHE[0]")],
         "hints": ["Seed the test."],
         "regions": {"forward": results.Peak(4608)},
         "detail": detail_of(linear_then_relu(), [("forward", {DEVICE: (1, 5)})]),
@@ -168,8 +168,8 @@ def test_whatever_a_user_named_stays_text(show):
         MARKUP + "\udce9",
         notes=[MARKUP],
         regions={MARKUP: results.Peak(8), "__proto__": results.Peak(8)},
-        holders=[results.Holder(MARKUP, 8, 1, MARKUP, MARKUP)],
-        peak_blame=[results.Blame(MARKUP, MARKUP, 8, 1, [results.SourceLine(1, 8, MARKUP)])],
+        holders=[Holder(MARKUP, 8, 1, MARKUP, MARKUP)],
+        peak_blame=[Blame(MARKUP, MARKUP, 8, 1, [SourceLine(1, 8, MARKUP)])],
         violations=[results.Violation("peak", 0, 8, MARKUP, MARKUP)],
         detail=detail_of(trace, [(MARKUP, {MARKUP: (0, 1)})]),
     )
@@ -212,7 +212,7 @@ def test_a_test_with_no_usable_picture_keeps_its_figures(show):
 def test_each_device_has_its_own_chart_and_baseline(show):
     trace = Trace("live", {"cuda:10": log_of((0, 300, 1, "second")), "cuda:2": log_of((0, 100, 1, "first"))})
     baseline = results.Entry(peak=200, devices=[results.DeviceEntry(90, 0), results.DeviceEntry(200, 0)])
-    devices = {"cuda:10": results.DeviceFigures(peak=300), "cuda:2": results.DeviceFigures(peak=100)}
+    devices = {"cuda:10": Figures(peak=300), "cuda:2": Figures(peak=100)}
     page = show(page_of(result(baseline=baseline, devices=devices, detail=detail_of(trace))))
     assert page.each(".mark text") == ["peak 300 B", "baseline 200 B"]
     page.enter("device", "cuda:2")

@@ -110,7 +110,7 @@ def test_a_long_test_has_a_small_picture_that_keeps_every_peak():
 
 def test_names_that_are_not_utf8_still_make_json():
     picture = picture_of(Trace("live", {DEVICE: log_of((0, 8, 1, "caf\udce9"))}))
-    assert list(layers(picture)) == ["net.py::caf?"]
+    assert list(layers(picture)) == ["net.py::caf\\udce9"]
 
 
 @settings(derandomize=True, max_examples=80, deadline=None)

@@ -51,7 +51,7 @@ def test_the_pickle_has_only_what_the_viewer_can_read(path):
     assert {opcode.name for opcode, _, _ in opcodes} <= VIEWER_OPCODES
     assert opcodes[0][1] == 4
     again = read_trace(path)
-    assert again.memory[DEVICE].out_of_memory == [(6, 1 << 40)]
+    assert again.memory[DEVICE].out_of_memory == [OutOfMemory(6, 1 << 40)]
     assert [(span.name, span.start, span.end) for span in again.spans] == [("forward", 1010, 1040)]
 
 

@@ -111,7 +111,7 @@ def test_our_reader_gets_the_same_tables_back(tmp_path, name, threads):
     again = read_trace(tmp_path / name)
     assert memory_events(again, DEVICE) == memory_events(trace, DEVICE)
     assert operator_table(again, DEVICE) == operator_table(trace, DEVICE)
-    assert again.memory[DEVICE].out_of_memory == [(3, 99), (3, 100)]
+    assert again.memory[DEVICE].out_of_memory == [OutOfMemory(3, 99), OutOfMemory(3, 100)]
 
 
 @settings(derandomize=True, max_examples=40, deadline=None)

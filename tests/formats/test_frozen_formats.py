@@ -34,6 +34,18 @@ def test_baseline_format_1():
     assert render(file.entries, file.origin) == file.text
 
 
+def test_baseline_format_2():
+    file = read_baseline((HERE / "baseline-2.yaml").read_bytes(), "baseline-2.yaml")
+    assert file.origin == Origin("2.14.1", None, "0.2.0", "NVIDIA H100 80GB HBM3")
+    assert file.entries == {
+        "test_on_one": Entry(4096, device_indices=[1]),
+        "test_on_two": Entry(
+            2048, 8, 1, devices=[DeviceEntry(2048, 8), DeviceEntry(512, 0)], device_indices=[0, 3]
+        ),
+    }
+    assert render(file.entries, file.origin) == file.text
+
+
 def is_within(old, new):
     if isinstance(old, dict):
         return all(key in new and is_within(value, new[key]) for key, value in old.items())

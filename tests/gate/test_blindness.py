@@ -92,11 +92,11 @@ def test_the_tests_own_profiler_on_cpu(cpu):
     expect_unmeasured(cpu, "another profiler was running")
 
 
-def test_a_torch_that_lacks_a_private_call(project, monkeypatch):
+def test_a_torch_that_lacks_a_private_call(project):
     call = {"cuda": "torch._C._cuda_isHistoryEnabled", "cpu": "torch._C._autograd._enable_profiler"}
-    monkeypatch.delattr(call[project.device])
+    project.pytester.makeconftest(f"import torch; del {call[project.device]}")
     project.write(BUDGETED_AND_NOT + "    def body(): block(1)")
-    expect_unmeasured(project, call[project.device].rpartition(".")[2])
+    expect_unmeasured(project, call[project.device].rpartition(".")[2], fresh=True)
 
 
 def test_work_in_a_subprocess(best):
@@ -137,3 +137,71 @@ def test_nothing_measured(best, source, code):
     assert outcome.code == code
     assert "no test was measured" in outcome.output
     assert best.gate("--gpumem-strict").code == 1
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("options", [[], ["--gpumem-json=r.json"], ["--gpumem-ops"]])
+def test_a_peak_reset_taken_before_the_first_test_hides_nothing(cuda, options):
+    cuda.write("""
+        reset = torch._C._cuda_resetPeakMemoryStats
+        @pytest.mark.gpumem(max_peak="8M")
+        def test_it():
+            block(64 * MIB)
+            reset(0)
+            for _ in range(100): block(4 * MIB)
+    """)
+    assert "67,108,864 bytes" in cuda.gate(*options).expect(failed=1).output
+
+
+@pytest.mark.cuda
+def test_a_reset_of_the_totals_that_we_cannot_see(cuda):
+    body = """
+    def body():
+        block(MIB)
+        torch._C._cuda_resetAccumulatedMemoryStats.__wrapped__(0)
+    @pytest.fixture(autouse=True)
+    def earlier(): block(1)
+    """
+    cuda.write(BUDGETED_AND_NOT + body)
+    expect_unmeasured(cuda, "its counters were reset")
+
+
+@pytest.mark.cuda
+def test_caching_turned_off_by_a_fixture(cuda, torch_loaded):
+    if not hasattr(torch_loaded.cuda.memory, "caching_allocator_enable"):
+        pytest.skip("this torch has no such switch")
+    body = """
+    def body(): block(MIB)
+    @pytest.fixture(autouse=True)
+    def uncached():
+        torch.cuda.init()
+        torch.cuda.memory.caching_allocator_enable(False)
+        yield
+        torch.cuda.memory.caching_allocator_enable(True)
+    """
+    cuda.write(BUDGETED_AND_NOT + body)
+    expect_unmeasured(cuda, "the caching allocator is off")
+
+
+def test_budgets_with_nothing_to_check(best):
+    best.write("""
+        def test_region(gpumem):
+            block(1)
+            with gpumem.region("forward", max_peak="1M"): pass
+        @pytest.mark.gpumem(max_leak=0)
+        def test_leak(): pass
+    """)
+    assert "region 'forward' has a max_peak" in best.run().expect(passed=2, warnings=1).words
+    outcome = best.run("--gpumem-strict")
+    assert outcome.each("outcome") == {"test_region": "failed", "test_leak": "passed"}
+    assert outcome.tests["test_leak"]["note_kinds"] == ["unused-leak-budget"]
+
+
+def test_a_marker_that_the_body_adds(best):
+    best.write("""
+        def test_it(request):
+            request.applymarker(pytest.mark.gpumem(max_peak=1))
+            block(2)
+    """)
+    assert best.run().expect(failed=1).each("status") == {"test_it": "over-budget"}
+    assert "its marker came after the body had begun" in best.run(report=False).expect(failed=1).words

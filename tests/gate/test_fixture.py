@@ -81,7 +81,7 @@ def test_growth_is_a_leak_in_each_step_and_nothing_else(project):
     """)
     outcome = project.run(report=False).expect(failed=1, passed=3)
     assert "memory grew with each step: +1.00 KiB, +1.00 KiB, +1.00 KiB" in outcome.output
-    assert "1.00 KiB  test_it.py:8" in outcome.output
+    assert "test_it.py:8: 1.00 KiB" in outcome.output
     assert "memory grew" in project.run("--gpumem-warn").expect(passed=4).words
 
 

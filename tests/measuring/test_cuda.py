@@ -146,6 +146,20 @@ def test_baselines_hold_devices_in_order_of_use(cuda, two_gpus):
     assert cuda.run(fresh=two_gpus).each("status") == {"test_one": "ok", "test_two": "regressed"}
 
 
+def test_a_stray_tensor_on_another_gpu_is_blamed_and_not_the_work(cuda, two_gpus):
+    source = """
+        def stray(): return torch.empty({}, device="cuda:0")
+        def test_it(): stray(), block(8 * MIB, "cuda:1")
+    """
+    cuda.write(source.format(0))
+    cuda.gate("--gpumem-update", fresh=two_gpus)
+    assert cuda.entries()["test_it"]["device_indices"] == [1]
+    cuda.write(source.format(1024))
+    (violation,) = cuda.run(fresh=two_gpus).expect(failed=1).tests["test_it"]["violations"]
+    assert (violation["device"], violation["actual"], violation["baseline"]) == ("cuda:0", 4096, 0)
+    assert [site["site"] for site in violation["sites"]] == ["test_it.py::stray"]
+
+
 @pytest.mark.parametrize(
     "meddling",
     [
@@ -299,7 +313,7 @@ def test_running_out_of_memory_says_what_held_it(cuda):
     assert "A request for 4.00 TiB on cuda:0 failed. The body held 8.00 MiB" in outcome.output
     assert "test_it.py:8: 8.00 MiB" in outcome.output
     assert "3.00 MiB left unreleased by test_it.py::test_leaks" in outcome.words
-    assert outcome.each("peak") == {"test_leaks": 3 * MIB, "test_recovers": 5}
+    assert outcome.each("peak") == {"test_leaks": 3 * MIB, "test_too_big": 8 * MIB, "test_recovers": 5}
 
 
 def test_a_long_body_is_read_as_it_runs_and_stays_exact(cuda, monkeypatch):

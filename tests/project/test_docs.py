@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 import pytest_gpumem
+from pytest_gpumem.capture import bindings
 from pytest_gpumem.gate.baselines.reading import read_baseline
 from pytest_gpumem.plugin.options import OPTIONS
 
@@ -108,6 +109,14 @@ def test_links_and_options_exist(page):
             headings = re.findall(r"^#+ (.*)", file.read_text("utf-8").lower(), re.MULTILINE)
             assert anchor in {re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings}
     assert set(re.findall(r"--gpumem-[a-z-]+", text)) <= {option.flag for option in OPTIONS}
+
+
+def test_the_table_of_private_calls_is_complete():
+    named = set(re.findall(r"`([\w.]+)`", (ROOT / "CONTRIBUTING.md").read_text("utf-8")))
+    bound = [each.path for each in vars(bindings._Calls).values() if isinstance(each, bindings._Name)]
+    private = [path for path in bound if re.search(r"(^|\.)_[a-zA-Z]", path)]
+    paths = [*private, *(path for paths in bindings.PATCHES.values() for path in paths)]
+    assert [path for path in paths if not any(f".{path}".endswith(f".{name}") for name in named)] == []
 
 
 def test_the_reference_has_the_whole_public_surface():

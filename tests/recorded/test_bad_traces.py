@@ -24,6 +24,11 @@ REFUSED = {
     "other-pickle": (pickle.dumps({"weights": [1.0]}), "is not a trace"),
     "other-pickle-with-sets": (pickle.dumps({"weights": {(1, (2,))}}), "is not a trace"),
     "checkpoint": (b"PK\x03\x04data.pkl", "torch.save"),
+    "memory-timeline": (b"[[1, 2], [[0, 8], [0, 16]]]", "export_memory_timeline"),
+    "legacy-profiler": (
+        b'[{"name": "aten::add", "ph": "X", "ts": 1, "dur": 2, "tid": 1, "pid": "CPU functions", "args": {}}]',
+        "legacy profiler",
+    ),
     "lfs-pointer": (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     "cut-gzip": (GZIPPED[:-20], "is truncated"),
     "gzip-checksum": (GZIPPED[:-8] + bytes(8), "is damaged"),

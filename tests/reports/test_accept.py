@@ -151,3 +151,48 @@ def test_any_name_can_be_printed_in_an_ascii_locale():
     done = subprocess.run(command, capture_output=True, env={**os.environ, "PYTHONIOENCODING": "ascii"})
     assert done.returncode == 0
     assert b"t.py::\\u6e2c" in done.stdout
+
+
+def test_it_never_writes_a_file_that_it_would_refuse(capsys, monkeypatch):
+    monkeypatch.setattr("pytest_gpumem.gate.baselines.reading.MAX_BYTES", 1000)
+    assert main(["accept", save("r.json", *({"name": f"test{n}"} for n in range(100)))]) == 2
+    assert "Nothing was written" in capsys.readouterr().err
+    assert list(Path().rglob("*.yaml")) == []
+
+
+def test_under_a_folder_that_cannot_be_read(tmp_path):
+    """The rootdir is looked for upwards."""
+    Path("t.py").touch()
+    code = (
+        "import os, sys; from pytest_gpumem.cli import main; main(['accept', 'r.json', '--baselines=warm'])\n"
+    )
+    code += "os.geteuid() or os.seteuid(65534); sys.exit(main(['accept', 'r.json']))"
+    save("r.json")
+    Path().chmod(0o777)
+    tmp_path.chmod(0)
+    try:
+        done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    finally:
+        tmp_path.chmod(0o700)
+    assert done.returncode == 2
+    assert "Permission denied" in done.stderr.splitlines()[-1]
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("test", [{"peak": 10**400}, {"status": "x" * 500_000}, {"path": "../" * 200_000}])
+def test_an_absurd_value_gets_one_short_line(capsys, test):
+    assert main(["accept", save("r.json", test)]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert len(line) < 1000
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs ulimit -v")
+def test_a_small_report_needs_little_address_space():
+    command = [
+        "sh",
+        "-c",
+        'ulimit -v 900000; "$0" -m pytest_gpumem report "$1"',
+        sys.executable,
+        save("r", {}),
+    ]
+    assert "1 new" in subprocess.run(command, capture_output=True, text=True, check=True).stdout

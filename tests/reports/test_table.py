@@ -37,7 +37,7 @@ def test_failures_come_first_and_top_limits_only_the_rest(best):
 
 
 def test_hundreds_of_unmeasured_tests_do_not_bury_the_rest():
-    notes = ([f"dry run: failed after reading a value at lib.py:{n}", "beside the point"] for n in range(200))
+    notes = ([f"dry run: failed after reading a value at lib.py:{n}", "other"] for n in range(200))
     kinds = ["failed-after-read", "garbage"]
     tests = [
         result(f"test_{n}", status="unmeasured", judged=False, notes=each, note_kinds=kinds)

@@ -4,6 +4,7 @@ import pytest
 import yaml
 from hypothesis import example, given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from pytest_gpumem.errors import GpumemError
 from pytest_gpumem.gate.baselines.reading import MAX_BYTES, Origin, read_baseline
@@ -42,7 +43,13 @@ ENTRIES = st.builds(
     st.dictionaries(NAMES, st.builds(Peak, SIZES), max_size=2),
     st.lists(st.builds(DeviceEntry, SIZES, st.none() | SIZES), max_size=2),
 )
-FILES = st.dictionaries(NAMES, ENTRIES, max_size=3)
+
+
+def with_indices(entry, first):
+    return replace(entry, device_indices=[first + 2 * n for n in range(len(entry.each_device()))])
+
+
+FILES = st.dictionaries(NAMES, ENTRIES | st.builds(with_indices, ENTRIES, st.integers(1, 7)), max_size=3)
 
 
 def read(text):

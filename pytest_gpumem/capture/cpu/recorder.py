@@ -65,7 +65,13 @@ class CpuRecorder(Recorder):
         if self._session.running and not self.blind and self._session.thread == stdlib.thread_id():
             number = next(self._marker_numbers)  # a garbage collection may leave markers in between
             self._markers[number] = meaning
-            calls.end_label(calls.begin_label(f"{MARKER}{number}"))
+            # These calls look torch up by name, and the test of an optional import puts a stand-in there.
+            found = stdlib.modules.get("torch", calls.package)
+            stdlib.modules["torch"] = calls.package
+            try:
+                calls.end_label(calls.begin_label(f"{MARKER}{number}"))
+            finally:
+                stdlib.modules["torch"] = found
 
     def _read(self) -> bool:
         if self._session.thread != stdlib.thread_id():
