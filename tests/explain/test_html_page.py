@@ -7,11 +7,11 @@ import pytest
 from chromium import Chromium
 from small_traces import DEVICE, linear_then_relu, log_of, operator
 
+from pytest_gpumem import Figures
 from pytest_gpumem.analysis.detail import describe
 from pytest_gpumem.analysis.profile import profile_trace
 from pytest_gpumem.analysis.sites import SiteFinder
 from pytest_gpumem.gate import results
-from pytest_gpumem import Figures
 from pytest_gpumem.measuring.measured import Blame, Holder, SourceLine
 from pytest_gpumem.report.html import run_page, trace_page
 from pytest_gpumem.sizes import format_size

@@ -26,7 +26,7 @@ REFUSED = {
     "checkpoint": (b"PK\x03\x04data.pkl", "torch.save"),
     "memory-timeline": (b"[[1, 2], [[0, 8], [0, 16]]]", "export_memory_timeline"),
     "legacy-profiler": (
-        b'[{"name": "aten::add", "ph": "X", "ts": 1, "dur": 2, "tid": 1, "pid": "CPU functions", "args": {}}]',
+        b'[{"name": "add", "ph": "X", "ts": 1, "dur": 2, "tid": 1, "pid": "CPU functions", "args": {}}]',
         "legacy profiler",
     ),
     "lfs-pointer": (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),

@@ -167,7 +167,7 @@ def test_under_a_folder_that_cannot_be_read(tmp_path):
         "import os, sys; from pytest_gpumem.cli import main; main(['accept', 'r.json', '--baselines=warm'])\n"
     )
     code += "os.geteuid() or os.seteuid(65534); sys.exit(main(['accept', 'r.json']))"
-    save("r.json")
+    save("r.json", {})
     Path().chmod(0o777)
     tmp_path.chmod(0)
     try:

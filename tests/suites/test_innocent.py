@@ -91,7 +91,7 @@ def test_a_small_history_from_before_gives_one_outcome_whatever_the_reports(cuda
 @pytest.mark.cuda
 def test_a_long_body_never_sees_the_interpreters_settings_change(cuda):
     cuda.write("""
-        import gc, sys
+        import gc, sys, torch._inductor.codecache
         def test_it():
             seen = set()
             for _ in range(150_000):

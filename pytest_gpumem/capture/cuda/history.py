@@ -103,10 +103,13 @@ class History:
         read_stats = [partial(calls.memory_stats, device) for device in range(devices)]
         for number in _NO_SUCH_POOL:  # torch drops a reference to each, which it never took
             _take_reference(number)
-        # A snapshot asks for Inductor's compiled code, and the asking alone imports it, for seconds.
-        attributes, no_inductor = calls.package_attributes, SimpleNamespace()
+        # A snapshot looks torch up by name, where a test may have put a stand-in. It then asks for Inductor's
+        # compiled code, which imports that, for seconds, and runs bytecode.
+        swaps = [
+            _swap(stdlib.modules, "torch", calls.package),
+            _swap(calls.package_attributes, "_inductor", SimpleNamespace()),
+        ]
         was_collecting: list[Any] = []
-        inductor: list[Any] = []
         before: list[Any] = []
         snapshot: list[Any] = []
         after: list[Any] = []
@@ -114,7 +117,7 @@ class History:
             _lazily([_WAIT_WITH_THE_GIL] * wait),
             _lazily([stdlib.gc_is_enabled], was_collecting),
             _lazily([stdlib.gc_disable]),
-            _lazily([partial(attributes.setdefault, "_inductor", no_inductor)], inductor),
+            _lazily([put for put, _ in swaps]),
             _lazily(read_stats, before),
             _lazily([partial(calls.snapshot, *self._snapshot_arguments[0])], snapshot),
             _lazily(read_stats, after),
@@ -125,7 +128,7 @@ class History:
             ),
         )
         undo = chain(
-            _lazily(compress([partial(attributes.pop, "_inductor")], map(eq, inductor, [no_inductor]))),
+            _lazily([put_back for _, put_back in swaps]),
             _lazily(compress([stdlib.gc_enable], was_collecting)),
         )
         try:
@@ -133,6 +136,11 @@ class History:
         finally:
             deque(undo, 0)
         return (snapshot[0]["device_traces"], after) if before == after else None
+
+
+def _swap(names: dict[str, Any], name: str, value: object) -> tuple[_Step, _Step]:
+    undo = partial(names.__setitem__, name, names[name]) if name in names else partial(names.pop, name, None)
+    return partial(names.__setitem__, name, value), undo
 
 
 def _lazily(steps: Iterable[_Step], results: list[Any] | None = None) -> Iterator[object]:
