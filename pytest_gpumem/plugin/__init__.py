@@ -4,7 +4,6 @@ Every pytest run imports this module. It registers the other parts when, and onl
 """
 
 from collections.abc import Generator
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import pytest
@@ -59,6 +58,7 @@ class Activation:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._is_worker = hasattr(config, "workerinput")
+        self._settings: Settings | None = None
         self._reporting: ReportPlugin | None = None
         self._measuring: MeasuringPlugin | None = None
         self._error: str | None = None
@@ -70,19 +70,21 @@ class Activation:
         except GpumemError as error:
             raise GpumemError(f"the ini key gpumem: {error}") from None
         self._every_test = config.getoption("gpumem") or in_ini or any(each.implies_gpumem for each in given)
-        self._has_options = bool((self._every_test or given) and self._settings)
+        self._has_options = bool((self._every_test or given) and self._read_settings())
 
-    @cached_property
-    def _settings(self) -> "Settings":
-        from pytest_gpumem.plugin.settings import Settings
+    def _read_settings(self) -> "Settings":
+        """Not a property: pytest 8.0 would evaluate it as it looks for fixtures."""
+        if self._settings is None:
+            from pytest_gpumem.plugin.settings import Settings
 
-        return Settings(self._config, every_test=self._every_test)
+            self._settings = Settings(self._config, every_test=self._every_test)
+        return self._settings
 
     def _start_reporting(self) -> "ReportPlugin":
         if self._reporting is None:
             from pytest_gpumem.plugin.reporting import ReportPlugin
 
-            self._reporting = ReportPlugin(self._config, self._settings)
+            self._reporting = ReportPlugin(self._config, self._read_settings())
             self._config.pluginmanager.register(self._reporting, "gpumem-reporting")
         return self._reporting
 
@@ -95,7 +97,7 @@ class Activation:
 
             config = self._config
             given = received_by_worker(config) if self._is_worker else self._start_reporting().for_tests()
-            context = RunContext(config, self._settings, *given)
+            context = RunContext(config, self._read_settings(), *given)
             self._measuring = MeasuringPlugin(context)
             config.pluginmanager.register(self._measuring, "gpumem-measuring")
             if context.run.dry_run:  # registered later, so that its wrappers are the inner ones

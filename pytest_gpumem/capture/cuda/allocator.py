@@ -58,7 +58,7 @@ class Allocator:
         self.workspaces = Workspaces(ran_backward=in_use)
         self.captured_graph = in_use and _a_graph_exists()
         # For a torch that can't be asked. Versions differ on what any value but 1 means.
-        settings = {stdlib.environ.get(f"PYTORCH_NO_{name}_MEMORY_CACHING") for name in ("CUDA", "HIP")}
+        settings = {stdlib.getenv(f"PYTORCH_NO_{name}_MEMORY_CACHING") for name in ("CUDA", "HIP")}
         in_doubt = settings != {None} or (in_use and calls.switch_caching is not None)
         self._caching_allowed = "1" not in settings
         self._caching = self._caching_allowed and (None if in_doubt else True)

@@ -3,6 +3,7 @@
 import ctypes
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from inspect import signature
 from itertools import chain, compress
@@ -56,14 +57,22 @@ class History:
                 ]
             else:
                 self._clear[with_stacks] = [self._off, self._on[with_stacks]]
-        # Asking for a pool that doesn't exist spares us a description of every live block.
-        self._snapshot_arguments: list[tuple[Any, ...]] = [(_NO_SUCH_POOL,), (None,), ()]
+        self._snapshot_arguments: tuple[Any, ...] | None = None
 
     def start(self, *, with_stacks: bool = True) -> None:
         """Turn history on, unless someone else has: then theirs is read, and left as it is."""
+        if self._snapshot_arguments is None:
+            self._learn_snapshot_arguments()
         if self.is_ours or not calls.history_is_on():
             self._on[with_stacks]()
             self.is_ours, self._with_stacks = True, with_stacks
+
+    def _learn_snapshot_arguments(self) -> None:
+        """Asking for a pool that doesn't exist spares us a description of every live block."""
+        for self._snapshot_arguments in ((_NO_SUCH_POOL,), (None,), ()):
+            with suppress(TypeError, RuntimeError):  # an older torch
+                self._take(0, wait=False, clear=False)
+                return
 
     def clear(self) -> None:
         self._fetched = []
@@ -79,13 +88,7 @@ class History:
         """None if other threads never pause."""
         clear = self.is_ours and (clear or sum(self._fetched) > _WORTH_CLEARING)
         for attempt in range(_ATTEMPTS):
-            try:
-                found = self._take(devices, wait=clear or attempt > 0, clear=clear)
-            except (TypeError, RuntimeError):  # an older torch
-                if len(self._snapshot_arguments) == 1:
-                    raise
-                del self._snapshot_arguments[0]
-                continue
+            found = self._take(devices, wait=clear or attempt > 0, clear=clear)
             if found is not None:
                 entries, stats = found
                 earlier = self._fetched or [0] * len(entries)
@@ -119,7 +122,7 @@ class History:
             _lazily([stdlib.gc_disable]),
             _lazily([put for put, _ in swaps]),
             _lazily(read_stats, before),
-            _lazily([partial(calls.snapshot, *self._snapshot_arguments[0])], snapshot),
+            _lazily([partial(calls.snapshot, *self._snapshot_arguments or ())], snapshot),
             _lazily(read_stats, after),
             _lazily(
                 chain.from_iterable(

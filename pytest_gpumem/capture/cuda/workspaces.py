@@ -34,12 +34,12 @@ def current_sizes() -> set[int]:
         return {calls.workspace_size(), calls.lt_workspace_size()} - {0}
     sizes = set()
     for library in ("CUBLAS", "HIPBLAS", "ROCBLAS"):
-        parts = _SIZE_AND_COUNT.findall(stdlib.environ.get(f"{library}_WORKSPACE_CONFIG", ""))
+        parts = _SIZE_AND_COUNT.findall(stdlib.getenv(f"{library}_WORKSPACE_CONFIG", ""))
         sizes.add(sum(int(size) * int(count) for size, count in parts) << 10)
     if not any(sizes):
         sizes.update(_ROCM if calls.hip_version else _default_sizes())
     for library in ("CUBLASLT", "HIPBLASLT"):
-        setting = stdlib.environ.get(f"{library}_WORKSPACE_SIZE", "")
+        setting = stdlib.getenv(f"{library}_WORKSPACE_SIZE", "")
         sizes.add(int(setting) << 10 if setting.isdecimal() else _LT)
     return sizes - {0}
 
