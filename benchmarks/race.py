@@ -58,7 +58,7 @@ def _start(folder, source, device, contender, tests_a_turn, turns):
         shutil.copytree(Path(folder, "baselines"), place / "baselines")
     ours, theirs = socket.socketpair()
     real = device == "cpu" or find_gpu()
-    environment = dict(os.environ) if real else dryrun.child_environment(dryrun.parse_machine("h100"))
+    environment = dict(os.environ) if real else dryrun.child_environment(dryrun.parse_machine("h100"), 0)
     environment.update(
         DEVICE=device,
         PEER=contender.peer,

@@ -28,6 +28,9 @@ NoteKind = Literal[
     "read-before-peak",
     "read-after-peak",
     "cudnn-workspace",
+    "cusolver-workspace",
+    "cufft-workspace",
+    "shared-values",
     # What the gate had no use for.
     "unused-peak-budget",
     "unused-leak-budget",

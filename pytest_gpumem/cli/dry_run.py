@@ -1,4 +1,4 @@
-"""`pytest-gpumem dry-run GPU -- COMMAND...`"""
+"""`pytest-gpumem dry-run GPU [--values=SIZE] -- COMMAND...`"""
 
 import argparse
 import os
@@ -6,29 +6,48 @@ import signal
 import sys
 
 from pytest_gpumem import dryrun
+from pytest_gpumem.dryrun import values
 from pytest_gpumem.errors import GpumemError
+from pytest_gpumem.sizes import format_size, parse_size
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    summary = "run a command on a CUDA runtime that allocates and doesn't compute, with no GPU"
+    summary = "run a command that uses CUDA torch with no GPU"
     parser = commands.add_parser(
-        "dry-run", help=summary, description=summary, usage="%(prog)s GPU -- COMMAND..."
+        "dry-run", help=summary, description=summary, usage="%(prog)s GPU [--values=SIZE] -- COMMAND..."
     )
     parser.add_argument("gpu", metavar="GPU", help="such as l4, a100 or h100, or h100x2 for two")
+    _add_options(parser)
     parser.add_argument("program", metavar="COMMAND", nargs=argparse.REMAINDER, help="with its arguments")
     parser.set_defaults(run=run)
+
+
+def _add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--values", metavar="SIZE", help="host memory for real values (default 1G; 0 for none)"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     """Become the command, so that its signals, terminal and exit code are its own."""
     machine = dryrun.parse_machine(args.gpu)
-    command = args.program[1:] if args.program[:1] == ["--"] else args.program
+    command = args.program
+    if command[:1] != ["--"] and "".join(command[:1]).startswith("-"):  # options after the GPU
+        parser = argparse.ArgumentParser(prog="pytest-gpumem dry-run GPU")
+        _add_options(parser)
+        parser.add_argument("program", metavar="COMMAND", nargs=argparse.REMAINDER)
+        command = parser.parse_args(command, args).program
+    command = command[command[:1] == ["--"] :]
     if not command or not command[0]:
         raise GpumemError(
             f"No command to run. Write: pytest-gpumem dry-run {machine.name} -- python train.py"
         )
-    environment = dryrun.child_environment(machine)
-    print(f"gpumem: dry run of {machine.name}: memory is counted, nothing is computed.", file=sys.stderr)
+    environment = dryrun.child_environment(machine, None if args.values is None else parse_size(args.values))
+    budget, lack = int(environment[values.BUDGET_VARIABLE]), environment[values.LACK_VARIABLE]
+    computed = f"values are computed within {format_size(budget)}." if budget else "nothing is computed."
+    print(f"gpumem: dry run of {machine.name}: memory is counted, and {computed}", file=sys.stderr)
+    if lack:
+        print(f"gpumem: {values.NO_VALUES}{lack}", file=sys.stderr)
     sys.stdout.flush()
     sys.stderr.flush()
     # Python ignores these, and the command would inherit that.

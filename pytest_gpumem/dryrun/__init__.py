@@ -1,6 +1,6 @@
-"""Run the CUDA build of torch with no GPU, on a runtime that allocates and doesn't compute."""
+"""Run the CUDA build of torch with no GPU, on a runtime that allocates. `values/` computes what is small."""
 
-from pytest_gpumem.dryrun.loader import activate, active, child_environment, watch
+from pytest_gpumem.dryrun.loader import activate, active, child_environment, resume, watch
 from pytest_gpumem.dryrun.machines import Machine, parse_machine
 
-__all__ = ["Machine", "activate", "active", "child_environment", "parse_machine", "watch"]
+__all__ = ["Machine", "activate", "active", "child_environment", "parse_machine", "resume", "watch"]

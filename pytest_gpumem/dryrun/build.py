@@ -1,4 +1,4 @@
-"""Compile the runtime on first use, into the user's cache."""
+"""Compile the runtime and the values library on first use, into the user's cache."""
 
 import hashlib
 import os
@@ -6,15 +6,18 @@ import platform
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 from pytest_gpumem.dryrun import stubs
+from pytest_gpumem.dryrun.exports import library_functions
 from pytest_gpumem.dryrun.toolkit import Toolkit
 from pytest_gpumem.errors import GpumemError
 
 CACHE_VARIABLE = "GPUMEM_CACHE_DIR"
 SOURCES = Path(__file__).with_name("runtime")
+VALUES_SOURCES = Path(__file__).with_name("values") / "native"
 
 RUNTIME = "libcuda.so.1"
 # The dynamic loader gives a library that is already loaded to whoever asks for its name. Holding every
@@ -38,7 +41,10 @@ def built_runtime(toolkit: Toolkit) -> Path:
     folder = cache_folder() / f"runtime-{_fingerprint(toolkit)}"
     if _is_complete(folder):
         return folder
-    compiler = _find_compiler()
+    compiler = _find_compiler("CC", "cc", "gcc", "clang")
+    if not shutil.which(compiler[0]):
+        missing = f"CC names {compiler[0]}, which was not found" if os.environ.get("CC") else "none was found"
+        raise GpumemError(f"A dry run needs a C compiler once, and {missing}: install gcc, or set CC to one.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # Each file appears whole or not at all, so processes that race need no lock.
@@ -54,6 +60,52 @@ def built_runtime(toolkit: Toolkit) -> Path:
     return folder
 
 
+def built_values(toolkit: Toolkit) -> Path:
+    """The values library for the installed torch. A GpumemError's text says what it lacks."""
+    from filelock import FileLock
+
+    torch = toolkit.torch_folder
+    digest = hashlib.sha256(_fingerprint(toolkit).encode())
+    for path in [*sorted(VALUES_SOURCES.glob("[!.]*")), torch / "version.py"]:
+        digest.update(path.read_bytes())
+    library = cache_folder() / f"values-{digest.hexdigest()[:16]}.so"
+    if library.is_file():
+        return library
+    compiler = _find_compiler("CXX", "c++", "g++", "clang++")
+    if not shutil.which(compiler[0]):
+        raise GpumemError(
+            f"it needs a C++ compiler once, and found no {compiler[0]}. Install g++, or set CXX."
+        )
+    new_abi = any("__cxx11" in name for name in library_functions(torch / "lib/libc10.so"))
+    options = [
+        "-std=c++20",
+        "-O1",
+        "-w",
+        "-fvisibility-inlines-hidden",
+        f"-D_GLIBCXX_USE_CXX11_ABI={new_abi:d}",
+    ]
+    options += [f"-I{folder}" for folder in (VALUES_SOURCES, SOURCES, torch / "include", toolkit.headers)]
+    libraries = [f"-L{torch / 'lib'}", "-lc10", "-lc10_cuda", "-ltorch_cpu"]
+    try:
+        # This takes a gigabyte, so processes that race wait for the first.
+        with FileLock(f"{library}.lock"), tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+            if not library.is_file():
+                print("gpumem: compiling for this torch, once. It takes about a minute.", file=sys.stderr)
+                built = Path(scratch, library.name)
+                if cause := _link(
+                    compiler, built, [*options, str(VALUES_SOURCES / "values.cpp"), *libraries]
+                ):
+                    raise GpumemError(
+                        f"{compiler[0]} could not compile for this torch ({cause}). It needs C++20: set CXX."
+                    )
+                os.replace(built, library)
+    except OSError as error:
+        raise GpumemError(
+            f"{library.parent} can't be written ({error.strerror}). Set {CACHE_VARIABLE}."
+        ) from None
+    return library
+
+
 def _is_complete(folder: Path) -> bool:
     return all(os.path.isfile(folder / name) for name in (RUNTIME, *ALIASES))
 
@@ -67,35 +119,31 @@ def _fingerprint(toolkit: Toolkit) -> str:
     return digest.hexdigest()[:16]
 
 
-def _find_compiler() -> list[str]:
-    chosen = shlex.split(os.environ.get("CC", ""))
-    for command in [chosen] if chosen else [["cc"], ["gcc"], ["clang"]]:
-        if shutil.which(command[0]):
-            return command
-    missing = f"CC names {chosen[0]}, which was not found" if chosen else "none was found"
-    raise GpumemError(f"A dry run needs a C compiler once, and {missing}: install gcc, or set CC to one.")
+def _find_compiler(variable: str, *usual: str) -> list[str]:
+    return shlex.split(os.environ.get(variable, "")) or [next(filter(shutil.which, usual), usual[0])]
 
 
 def _compile(compiler: list[str], toolkit: Toolkit, folder: Path) -> None:
     (folder / "stubs.c").write_text(stubs.source(toolkit), encoding="utf-8")
+    (folder / "alias.c").write_text("int gpumem_alias;\n", encoding="utf-8")
     sources = [str(path) for path in [*sorted(SOURCES.glob("*.c")), folder / "stubs.c"]]
     options = ["-std=gnu11", "-fexceptions", "-Wl,-Bsymbolic", f"-I{SOURCES}", f"-I{toolkit.headers}"]
     options.append(f"-DTOOLKIT_VERSION={toolkit.version[0] * 1000 + toolkit.version[1] * 10}")
-    _link(compiler, folder / RUNTIME, [*options, *sources, "-pthread", "-ldl"])
-    (folder / "alias.c").write_text("int gpumem_alias;\n", encoding="utf-8")
-    for alias in ALIASES:
-        _link(
-            compiler, folder / alias, [str(folder / "alias.c"), "-Wl,--no-as-needed", str(folder / RUNTIME)]
-        )
+    alias = [str(folder / "alias.c"), "-Wl,--no-as-needed", str(folder / RUNTIME)]
+    recipes = {RUNTIME: [*options, *sources, "-pthread", "-ldl"], **dict.fromkeys(ALIASES, alias)}
+    for name, arguments in recipes.items():
+        if cause := _link(compiler, folder / name, arguments):
+            raise GpumemError(
+                f"{compiler[0]} could not compile the dry run's runtime ({cause}): "
+                "install gcc and the C library's headers, or set CC to another compiler."
+            )
 
 
-def _link(compiler: list[str], library: Path, arguments: list[str]) -> None:
+def _link(compiler: list[str], library: Path, arguments: list[str]) -> str | None:
+    """The compiler's first error, if it fails."""
     command = [*compiler, "-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-o", str(library), *arguments]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if result.returncode or not library.is_file():
-        lines = result.stderr.strip().splitlines() or ["no output"]
-        cause = next((line for line in lines if "error" in line), lines[-1])
-        raise GpumemError(
-            f"{compiler[0]} could not compile the dry run's runtime ({cause}): "
-            "install gcc and the C library's headers, or set CC to another compiler."
-        )
+    if not result.returncode and library.is_file():
+        return None
+    lines = result.stderr.strip().splitlines() or ["no output"]
+    return next((line for line in lines if "error" in line), lines[-1])[-200:]

@@ -31,3 +31,9 @@ def driver_functions(header: Path) -> set[str]:
     """The driver isn't installed, so its names come from cuda.h: those declared, and their versions."""
     source = header.read_text(encoding="utf-8", errors="replace")
     return {*re.findall(r"CUDAAPI +(cu\w+) *\(", source), *re.findall(r"\bcu[A-Z]\w+_v\d\b", source)}
+
+
+def declared_parameters(header: Path) -> dict[str, list[str]]:
+    source = re.sub(r"(?s)/\*.*?\*/|//[^\n]*", "", header.read_text(encoding="utf-8", errors="replace"))
+    declarations = re.findall(r"API\s+(\w+)\s*\(([^)]*)\)", source)
+    return {name: [each.strip() for each in parameters.split(",")] for name, parameters in declarations}

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
+from pytest_gpumem.dryrun import values
 from pytest_gpumem.dryrun.machines import Machine, parse_machine
 from pytest_gpumem.errors import GpumemError
 
@@ -29,17 +30,22 @@ def active() -> Machine | None:
     return parse_machine(name) if name else None
 
 
-def activate(machine: Machine) -> None:
-    """Make this process, which has not imported torch yet, and its children a dry run of `machine`."""
+def activate(machine: Machine, budget: int | None = None) -> None:
+    """Make this process, which has not imported torch yet, and its children a dry run of `machine`.
+
+    `budget` is the host memory for values. None is that of the dry run around this one, or the default.
+    """
     current = active()
     if current == machine:
+        if budget not in (None, values.budget()):
+            os.environ.update(_value_settings(machine, budget))
         return
     if current is not None:
         raise GpumemError(
             f"This process is already a dry run of {current.name}: "
             f"ask for that, or start the dry run of {machine.name} outside it."
         )
-    libraries, settings = _prepare(machine)
+    libraries, settings = _prepare(machine, budget)
     early = "torch was imported" if "torch" in sys.modules else _loaded_driver(libraries)
     if early:
         raise GpumemError(
@@ -58,19 +64,27 @@ def activate(machine: Machine) -> None:
             f"The dry run's runtime did not load ({error}): "
             "delete its folder, or set GPUMEM_CACHE_DIR to a folder that allows programs."
         ) from None
+    values.start_with_torch()
 
 
-def child_environment(machine: Machine) -> dict[str, str]:
+def resume() -> None:
+    """For each Python that inherits a dry run. pytest_gpumem.pth calls this."""
+    if active() is not None:
+        values.start_with_torch()
+
+
+def child_environment(machine: Machine, budget: int | None = None) -> dict[str, str]:
     """A whole environment, under which any command is a dry run of `machine`."""
-    return {**os.environ, **_prepare(machine)[1]}
+    return {**os.environ, **_prepare(machine, budget)[1]}
 
 
 def watch(callback: Watcher | None) -> None:
-    """Have `callback(kind, name)` called, on the thread that made the call `name`. None stops it.
+    """Have `callback(kind, text)` called, on the thread where it happens. None stops it.
 
-    The kinds are "read" (values went from device to host) and "cudnn" (a workspace is not modelled), each
-    only the first time since this call, and "unmodelled" and "endless" (the call is about to fail, in the
-    second case because a loop seems to wait for a value).
+    - "read": an unknown value went to the host, and `text` says why it is unknown.
+    - "unmodelled", "endless": the call `text` is about to fail; the second because a loop waits for a value.
+    - Only the first time since this call: "cuDNN", "cuFFT", "cuSOLVER" (a workspace is not modelled),
+      "random" (numbers were drawn) and "doubt" (another account's foreign kernel may have written an input).
     """
     global _watcher
     _watcher = callback
@@ -95,7 +109,7 @@ def _c_callback() -> object:
     return ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)(forward)
 
 
-def _prepare(machine: Machine) -> tuple[list[Path], dict[str, str]]:
+def _prepare(machine: Machine, budget: int | None) -> tuple[list[Path], dict[str, str]]:
     """The libraries to load, compiled if need be, and the variables to set."""
     from pytest_gpumem.dryrun import build, toolkit  # only a process that starts a dry run pays for these
 
@@ -108,21 +122,40 @@ def _prepare(machine: Machine) -> tuple[list[Path], dict[str, str]]:
     names = {library.name for library in libraries}
     preloaded = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
     others = [path for path in preloaded if Path(path).name not in names]
-    compiled = folder.parent / "compiled" / machine.gpu
     return libraries, {
+        **_value_settings(machine, budget),
         "LD_PRELOAD": ":".join([*map(str, libraries), *others]),
         MACHINE_VARIABLE: _describe(machine),
         build.CACHE_VARIABLE: str(folder.parent),
         # No real GPU has these ids, so a real driver that is loaded by its path finds none.
         "CUDA_VISIBLE_DEVICES": ",".join(UUID_FORMAT % index for index in range(machine.count)),
         "TRITON_LIBCUDA_PATH": str(folder),
-        # Autotuning with no timings picks kernels at random. A real run must never inherit those choices.
-        "TRITON_CACHE_DIR": str(compiled / "triton"),
-        "TORCHINDUCTOR_CACHE_DIR": str(compiled / "inductor"),
+        "PYTORCH_KERNEL_CACHE_PATH": str(folder),  # NVRTC takes seconds for each, and CI keeps this cache
         "TORCHINDUCTOR_AUTOTUNE_REMOTE_CACHE": "0",
         "TORCHINDUCTOR_BUNDLED_AUTOTUNE_REMOTE_CACHE": "0",
         "TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE": "0",
         "TORCHINDUCTOR_AUTOGRAD_REMOTE_CACHE": "0",
+    }
+
+
+def _value_settings(machine: Machine, budget: int | None) -> dict[str, str]:
+    from pytest_gpumem.dryrun import build, toolkit
+
+    budget, lack = values.budget() if budget is None else budget, ""
+    try:
+        if budget:
+            build.built_values(toolkit.find_toolkit())
+    except GpumemError as error:
+        budget, lack = 0, str(error)
+    # Inductor compiles what it reads into its code, so it has a cache for each way of reading.
+    compiled = build.cache_folder() / "kernels" / f"{machine.gpu}{'' if budget else '-no-values'}"
+    return {
+        values.BUDGET_VARIABLE: str(budget),
+        values.LACK_VARIABLE: lack or ("" if budget else os.environ.get(values.LACK_VARIABLE, "")),
+        # Autotuning with no timings picks kernels at random. A real run must never inherit those choices.
+        "TRITON_CACHE_DIR": str(compiled / "triton"),
+        "TORCHINDUCTOR_CACHE_DIR": str(compiled / "inductor"),
+        "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",  # a hit has no graph to compute values from
     }
 
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from pytest_gpumem.dryrun.exports import driver_functions, library_functions
+from pytest_gpumem.dryrun.exports import declared_parameters, driver_functions, library_functions
 from pytest_gpumem.dryrun.toolkit import Toolkit
 
 # Each library, and what one of its functions does when it is not modelled, with its "not supported" status.
@@ -41,23 +41,22 @@ RULES = {
     """,
     # Would write to device memory, and to nothing else.
     "COMPUTES({})": r"""
-        (__cuda|cuda|cu)Launch(Cooperative)?Kernel(Ex|ExC)?(_ptsz)? cudaGraphLaunch cudaMemcpyToSymbol(Async)?
+        (__cuda|cuda|cu)Launch(Cooperative)?Kernel(Ex|ExC)?(_ptsz)? cudaMemcpyToSymbol(Async)?
         cuMemsetD(8|16|32)(Async|_v2)?
         cublas[SDCZH](gemm|gemv|trsm)(_v2|Ex|Batched|StridedBatched) cublas[SDCZ]getrfBatched
         cublasGemm(Batched|StridedBatched|GroupedBatched)?Ex cublasLtMatmul
         cudnnSpatialTf(Sampler|GridGenerator)(Forward|Backward) cudnnBatchNormalizationForwardInference
-        cudnn(Set|Restore)DropoutDescriptor
     """,
     # Likewise, and a real card would have needed a workspace. torch caches plans, so only these calls recur.
-    "COMPUTES_IN_CUDNN({})": r"""
+    "COMPUTES_IN(cuDNN, {})": r"""
         cudnnBackendExecute cudnnConvolution(Forward|BiasActivationForward|BackwardData|BackwardFilter)
         cudnnBatchNormalization(ForwardTraining|Backward)Ex cudnnRNN(Forward|Backward(Data|Weights)_v8)
         cudnnCTCLoss(_v8)?
     """,
     # Give a handle through their first parameter.
     "CREATES({})": r"""
-        __cudaGetKernel cudaGraphInstantiate(WithFlags)? cuModule(Load|LoadData|LoadDataEx|GetFunction)
-        (cuda|cu)Library(LoadData|GetKernel) cuptiSubscribe
+        __cudaGetKernel cuModule(Load|LoadData|LoadDataEx|GetFunction)
+        (cuda|cu)Library(LoadData|GetKernel) cuptiSubscribe cusolverDnCreate\w* cusparseCreate
     """,
     # Have no result but their status.
     "SUCCEEDS({})": r"""
@@ -67,12 +66,15 @@ RULES = {
         cudaThreadExchangeStreamCaptureMode cudaGraph(Exec)?Destroy cudaProfiler(Start|Stop)
         cudaMemPool(TrimTo|SetAccess) cudaDeviceSetGraphMemAttribute cuMem(Map|Unmap|SetAccess)
         cuModuleUnload (cuda|cu)LibraryUnload cuDevicePrimaryCtxRelease(_v2)? cuLogsUnregisterCallback
-        cublasSet(Workspace_v2|SmCountTarget) cudnnBackendFinalize
+        cublasSet(Workspace_v2|SmCountTarget) cudnnBackendFinalize cudnnRestoreDropoutDescriptor
         (cufft|curand|cusolver|cusparse)\w*Destroy\w* ncclGroup(Start|End)
+        cufftSet(AutoAllocation|Stream|WorkArea) cusolverDn(X\w+)?Set\w+ cusparseSet(Stream|PointerMode)
         cuptiActivity(Enable\w*|Disable|FlushAll|Register\w+|SetAttribute|PushExternalCorrelationId)
         cupti(EnableCallback|EnableDomain|Unsubscribe|Finalize)
     """,
 }
+
+_WORKSPACE_SIZE = re.compile(r"(int|size_t) *\* *(?:[Ll]work\w*|workspaceInBytes\w*)")
 
 PREAMBLE = """\
 #include "runtime.h"
@@ -80,7 +82,8 @@ PREAMBLE = """\
 #define SUCCEEDS(name) STUB name(void) { return 0; }
 #define CREATES(name) STUB name(void **handle) { return create_token(handle); }
 #define COMPUTES(name) STUB name(void) { return computed(); }
-#define COMPUTES_IN_CUDNN(name) STUB name(void) { report_cudnn(#name); return computed(); }
+#define COMPUTES_IN(library, name) STUB name(void) { gpumem_report_once(#library, #name); return computed(); }
+#define NO_WORKSPACE(name, parameters, ...) STUB name parameters { __VA_ARGS__ = 0; return 0; }
 #define FAILS(name, status) STUB name(void) { return unmodelled(#name, status); }
 #define RAISES(name, status) \\
   STUB name(void) { return unmodelled_raises(#name, status, __builtin_return_address(0)); }
@@ -93,11 +96,32 @@ def libraries(toolkit: Toolkit) -> dict[str, Path]:
 
 def source(toolkit: Toolkit) -> str:
     rules = {stub: re.compile("|".join(patterns.split())) for stub, patterns in RULES.items()}
+    solvers = dict(_solvers(toolkit))
     lines = [
-        next((stub for stub, names in rules.items() if names.fullmatch(name)), refusal).format(name)
+        next(
+            (stub for stub, names in rules.items() if names.fullmatch(name)), solvers.get(name, refusal)
+        ).format(name)
         for name, refusal in sorted(dict(_refusals(toolkit)).items())
     ]
     return PREAMBLE + "\n".join(lines) + "\n"
+
+
+def _solvers(toolkit: Toolkit) -> Iterator[tuple[str, str]]:
+    """cuSOLVER's dense solvers, which ask for no workspace. Only their header says where its size goes."""
+    header = toolkit.header("cusolverDn.h")
+    declared = declared_parameters(header) if header else {}
+    for name, parameters in declared.items():
+        if "_bufferSize" in name:
+            # Floating-point parameters travel in other registers, and so take no place.
+            passed = [each for each in parameters if not re.fullmatch(r"(double|float) +\w+", each)]
+            sizes = {
+                n: found[1] for n, each in enumerate(passed) if (found := _WORKSPACE_SIZE.fullmatch(each))
+            }
+            formals = ", ".join(f"{sizes.get(n, 'void')} *p{n}" for n in range(len(passed)))
+            if sizes:
+                yield name, f"NO_WORKSPACE({{}}, ({formals}), {' = '.join(f'*p{n}' for n in sizes)})"
+        elif not re.search("Get|Logger|IRS", name):
+            yield name, "COMPUTES_IN(cuSOLVER, {})"
 
 
 def _refusals(toolkit: Toolkit) -> Iterator[tuple[str, str]]:

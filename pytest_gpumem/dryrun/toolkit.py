@@ -15,6 +15,11 @@ class Toolkit:
     version: tuple[int, int]
     headers: Path
     library_folders: tuple[Path, ...]
+    torch_folder: Path
+
+    def header(self, name: str) -> Path | None:
+        paths = (folder.with_name("include") / name for folder in self.library_folders)
+        return next((path for path in paths if path.is_file()), None)
 
     def library(self, name: str) -> Path | None:
         found = (path for folder in self.library_folders for path in sorted(folder.glob(f"lib{name}.so.*")))
@@ -31,7 +36,8 @@ def find_toolkit() -> Toolkit:
             f"A dry run needs the CUDA {version[0]} headers that come with torch's wheels: "
             f"reinstall torch with pip, or set CUDA_HOME to a CUDA {version[0]} toolkit."
         )
-    return Toolkit(version, headers, tuple(root / name for root in roots for name in ("lib", "lib64")))
+    libraries = tuple(root / name for root in roots for name in ("lib", "lib64"))
+    return Toolkit(version, headers, libraries, torch_folder)
 
 
 def _torch_folder() -> Path:

@@ -29,6 +29,7 @@ def updated(result: Result, stored: Entry | None) -> Entry | None:
     learnt = (stored.unreleased is None and entry.unreleased is not None) or (
         entry.device_indices and not stored.device_indices
     )
+    learnt = learnt or entry.read_unknown != stored.read_unknown
     return entry if moved or learnt or entry.regions.keys() != stored.regions.keys() else None
 
 
@@ -37,7 +38,8 @@ def ratcheted(result: Result, stored: Entry | None) -> Entry | None:
     entry = updated(result, stored)
     if entry is None or stored is None:
         return entry
-    if any(each.regressed for each in _compare(result, stored)):
+    is_less_sure = entry.read_unknown and not stored.read_unknown
+    if is_less_sure or any(each.regressed for each in _compare(result, stored)):
         return None
     before = [was for _, was in match_devices(list(used_devices(result.measured())), stored)]
     lowered = {
@@ -77,4 +79,5 @@ def _entry(result: Result) -> Entry:
         regions={name: region for name, region in result.regions.items() if region.peak is not None},
         devices=devices if len(devices) > 1 else [],
         device_indices=[] if indices == list(range(len(indices))) else indices,
+        read_unknown=result.read_unknown,
     )

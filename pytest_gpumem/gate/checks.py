@@ -38,6 +38,7 @@ class Reference(NamedTuple):
     """In words."""
     objections: tuple[str, ...] = ()
     """The caller's own reasons for not vouching for the test."""
+    is_known_unmeasurable: bool = False
 
 
 class Verdict(NamedTuple):
@@ -164,9 +165,10 @@ def _unknown_figures(measured: Measured, reference: Reference) -> Iterator[Findi
     else:
         return
     yield "unmeasured"
-    if not has_budget:
-        yield from _under_strict(reference, "this test could not be measured", figure=figure)
-    elif not reference.policy.warn:
+    if not has_budget and not reference.is_known_unmeasurable:
+        text = "this test could not be measured. To accept that, list it in the ini key gpumem_unmeasurable"
+        yield from _under_strict(reference, text, figure=figure)
+    elif has_budget and not reference.policy.warn:
         yield Problem("unmeasured", "this test has a budget, and could not be measured", figure)
 
 

@@ -19,6 +19,7 @@ def find_hints(
     run: Run,
     *,
     drew_unseeded: bool,
+    baseline_read_unknown: bool,
 ) -> list[str]:
     """`name` is the test's, and `origin` its baseline's."""
     hints = []
@@ -27,6 +28,13 @@ def find_hints(
             hints.append(f"The baseline was recorded with torch {origin.torch}, and this is {run.torch}.")
         if None not in (origin.threads, run.threads) and origin.threads != run.threads:
             hints.append(f"The baseline was recorded with {origin.threads} CPU threads, not {run.threads}.")
+        if run.values and (baseline_read_unknown or origin.plugin is None):
+            cause = (
+                "read unknown values"
+                if baseline_read_unknown
+                else "is from a dry run that computed no values"
+            )
+            hints.append(f"The baseline {cause}, so the test may have taken another path then.")
     if drew_unseeded:
         hints.append("The test drew random numbers. If they decide its shapes, add --gpumem-seed=0.")
     test_function = "::" + name.partition("[")[0].rpartition("::")[2]

@@ -50,6 +50,9 @@ class Entry(Struct):
     device_indices: list[Size] = []
     """Of `each_device`. Left out for the first ones, where matching by order comes to the same."""
 
+    read_unknown: bool = False
+    """Whether a dry run's test read an unknown value before its peak."""
+
     def each_device(self) -> list[DeviceEntry]:
         return self.devices or [DeviceEntry(self.peak, self.unreleased)]
 
@@ -124,6 +127,10 @@ class Result(Totals, Identity):
     detail: dict[str, Any] | None = None
     """Curves and operator tables for the HTML page."""
 
+    @property
+    def read_unknown(self) -> bool:
+        return "read-before-peak" in self.note_kinds
+
     def measured(self) -> Measured:
         """Enough to compare with another baseline."""
         devices = self.devices or {"": Figures(**{name: getattr(self, name) for name in TOTALS})}
@@ -142,6 +149,8 @@ class Run(Struct, kw_only=True):
     card: str | None = None
     dry_run: str | None = None
     """The GPU that a dry run stood in for."""
+    values: int | None = None
+    """Its budget for values."""
     threads: int | None = None
     """torch's thread count, where CPU tensors were measured."""
     baselines: str | None = "baselines"

@@ -20,6 +20,9 @@ from pytest_gpumem.measuring.scope import Scope
 class Measurement:
     """The figures of a block, in whole bytes, once it has closed. One that is not known is None."""
 
+    _times_read = 0
+    """Of all instances. A dry run excuses no failed assertion on a figure."""
+
     def __init__(self, scope: Callable[[], Scope]) -> None:
         self._scope = scope
 
@@ -27,6 +30,7 @@ class Measurement:
         scope = self._scope()
         if scope.end is None:
             raise GpumemError("These figures aren't known yet. Read them after the `with` block.")
+        Measurement._times_read += 1
         return scope.measured()
 
     @property

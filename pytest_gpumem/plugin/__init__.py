@@ -31,7 +31,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) 
     """A dry run must start before a conftest imports torch."""
     with options.usage_errors():
         options.check_arguments(args, early_config.invocation_params.dir)
-        options.start_dry_run(early_config.known_args_namespace)
+        options.start_dry_run(early_config, early_config.known_args_namespace)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -63,7 +63,7 @@ class Activation:
         self._measuring: MeasuringPlugin | None = None
         self._error: str | None = None
         options.check_ini_keys(config)
-        options.start_dry_run(config.option)  # on a remote worker; elsewhere it has started
+        options.start_dry_run(config, config.option)  # on a remote worker; elsewhere it has started
         given = [option for option in options.OPTIONS if config.getoption(option.key) is not None]
         try:
             in_ini = options.parse_switch(options.ini_value(config, "gpumem"))
@@ -101,7 +101,7 @@ class Activation:
             self._measuring = MeasuringPlugin(context)
             config.pluginmanager.register(self._measuring, "gpumem-measuring")
             if context.run.dry_run:  # registered later, so that its wrappers are the inner ones
-                config.pluginmanager.register(DryRunPlugin(context.finder), "gpumem-dry-run")
+                config.pluginmanager.register(DryRunPlugin(context), "gpumem-dry-run")
         return self._measuring
 
     @pytest.hookimpl(tryfirst=True)

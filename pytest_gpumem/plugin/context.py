@@ -11,6 +11,7 @@ import pytest
 from pytest_gpumem import dryrun
 from pytest_gpumem.capture.hardware import find_gpu, torch_version
 from pytest_gpumem.capture.recorder import DeviceKind, RecordOptions
+from pytest_gpumem.dryrun import values
 from pytest_gpumem.errors import GpumemError
 from pytest_gpumem.gate.baselines.store import Baselines
 from pytest_gpumem.gate.results import Run
@@ -19,7 +20,7 @@ from pytest_gpumem.plugin.settings import Settings
 from pytest_gpumem.version import VERSION
 
 _WORKER_INPUT = "gpumem"
-_REPEATED_OPTIONS = ("dry-run", "device", "platform", "baselines", "seed", "tolerance")
+_REPEATED_OPTIONS = ("dry-run", "device", "platform", "baselines", "seed", "tolerance", "values")
 
 
 class Hardware(NamedTuple):
@@ -59,9 +60,15 @@ def find_hardware(config: pytest.Config, settings: Settings) -> Hardware:
         device=device,
         card=card,
         dry_run=stand_in.name if stand_in else None,
+        values=_budget_of_values(settings) if stand_in else None,
         baselines=settings.baselines.relative_to(config.rootpath).as_posix() if inside else None,
     )
     return Hardware("cpu" if card is None else "cuda", run)
+
+
+def _budget_of_values(settings: Settings) -> int:
+    """A process that has no values can't get them now. One that has can change their budget."""
+    return values.budget() if settings.values is None or not values.budget() else settings.values
 
 
 class RunContext:

@@ -255,6 +255,9 @@ class MeasuredTest:
             frozenset(name for name, value in keywords.items() if value is not None),
             self._context.run.device,
             tuple(self._objections),
+            any(
+                map(self._settings.unmeasurable.fullmatch, (self.item.nodeid, f"{self._path}::{self._name}"))
+            ),
         )
 
     def _judge(self, measured: Measured | None = None) -> Verdict:
@@ -265,8 +268,15 @@ class MeasuredTest:
         reference, run, hints = self._reference(measured), self._context.run, []
         if verdict.violations:
             drew = self._random_state is not None and randomness.drew_since(self._random_state)
-            origin = self._stored.origin
-            hints = find_hints(self._name, verdict.violations, self._holders, origin, run, drew_unseeded=drew)
+            hints = find_hints(
+                self._name,
+                verdict.violations,
+                self._holders,
+                self._stored.origin,
+                run,
+                drew_unseeded=drew,
+                baseline_read_unknown=reference.baseline is not None and reference.baseline.read_unknown,
+            )
         return Result(
             nodeid=self.item.nodeid,
             path=self._path,

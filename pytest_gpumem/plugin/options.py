@@ -52,7 +52,15 @@ OPTIONS = (
     Option("ops", None, "also record operators (slower)"),
     Option("traces", "DIR", "keep each test's trace in this folder"),
     Option("dry-run", "GPU", "run CUDA torch with no GPU, as on an h100, l4, ...", has_ini_key=False),
+    Option(
+        "values", "SIZE", "host memory for a dry run's values (default 1G; 0 for none)", implies_gpumem=False
+    ),
 )
+LISTS = {
+    "gpumem_ignore": "sites (globs) to take out of every test's figures",
+    "gpumem_unmeasurable": "tests (node ids, with * for any text) that strict accepts as unmeasured",
+}
+"""Ini keys with one item to a line."""
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -61,7 +69,8 @@ def add_options(parser: pytest.Parser) -> None:
     group.addoption("--gpumem", action="store_true", help=everything)
     group.addoption("--no-gpumem", action="store_true", help="measure nothing, not even marked tests")
     parser.addini("gpumem", everything, type="bool", default=False)
-    parser.addini("gpumem_ignore", "sites (globs) to take out of every test's figures", type="linelist")
+    for key, text in LISTS.items():
+        parser.addini(key, text, type="linelist")
     for option in OPTIONS:
         text = option.help.replace("%", "%%")
         if option.metavar is None:
@@ -89,7 +98,7 @@ def check_arguments(args: Sequence[str], folder: Path) -> None:
 
 def check_ini_keys(config: pytest.Config) -> None:
     """pytest only warns of an unknown key, and a misspelt budget would gate nothing."""
-    keys = ["gpumem", "gpumem_ignore", *(option.key for option in OPTIONS if option.has_ini_key)]
+    keys = ["gpumem", *LISTS, *(option.key for option in OPTIONS if option.has_ini_key)]
     flags_only = {option.key: option.flag for option in OPTIONS if not option.has_ini_key}
     for key in written_ini(config):
         if key in flags_only:
@@ -120,11 +129,19 @@ def _refuse_near_miss(kind: str, word: str, known: list[str]) -> None:
         raise GpumemError(f"unknown {kind} {word}. Did you mean {close[0]}?")
 
 
-def start_dry_run(parsed: argparse.Namespace) -> None:
+def start_dry_run(config: pytest.Config, parsed: argparse.Namespace) -> None:
     if (name := getattr(parsed, "gpumem_dry_run", None)) is not None:
         from pytest_gpumem import dryrun
+        from pytest_gpumem.sizes import parse_size
 
-        dryrun.activate(dryrun.parse_machine(name))
+        size = parsed.gpumem_values or ini_value(config, "gpumem_values")
+        try:
+            budget = None if size is None else parse_size(size)
+        except GpumemError as error:
+            raise GpumemError(
+                f"{'--gpumem-values' if parsed.gpumem_values else 'gpumem_values'}: {error}"
+            ) from None
+        dryrun.activate(dryrun.parse_machine(name), budget)
 
 
 @contextmanager

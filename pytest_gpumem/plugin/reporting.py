@@ -9,6 +9,7 @@ import msgspec
 import pytest
 
 from pytest_gpumem.capture.hardware import torch_version
+from pytest_gpumem.dryrun import values
 from pytest_gpumem.errors import GpumemError
 from pytest_gpumem.gate.baselines.store import Baselines, Store
 from pytest_gpumem.gate.results import Result, Run
@@ -141,6 +142,8 @@ class ReportPlugin:
         run.baselines = runs[0].baselines
         if settings.policy.uses_baselines:
             self._conclude(session, run, runs)
+        if run.dry_run and (lack := values.lack()):
+            run.notes.append(values.NO_VALUES + lack)
         if settings.policy.warn and any(result.violations or result.problems for result in run.tests):
             run.notes.append("The gate failed nothing, because of --gpumem-warn.")
         self._write_reports(run)

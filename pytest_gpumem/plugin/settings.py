@@ -1,6 +1,7 @@
 """What the user asked for, checked: a run's options and ini keys, and a test's markers."""
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -34,6 +35,8 @@ class Settings:
         self.baselines = self._path("baselines", is_folder=True) or config.rootpath / "baselines"
         self.traces = self._path("traces", is_folder=True)
         self.json, self.markdown, self.html = map(self._path, ("json", "markdown", "html"))
+        self.values = self._get("values", parse_size)
+        self.unmeasurable = _parse_tests(ini_value(config, "gpumem_unmeasurable"))
         try:
             ignore = parse_globs(ini_value(config, "gpumem_ignore"))
         except GpumemError as error:
@@ -77,6 +80,17 @@ class Settings:
             return path
 
         return self._get(name, parse)
+
+
+def _parse_tests(value: object) -> re.Pattern[str]:
+    """Only * is special, since node ids have brackets."""
+    lines = value.splitlines() if isinstance(value, str) else value or []
+    if not isinstance(lines, list) or not all(isinstance(line, str) for line in lines):
+        raise GpumemError(
+            f'gpumem_unmeasurable: {value!r} is not a list of tests. Write ["tests/test_a.py::*"].'
+        )
+    patterns = (".*".join(map(re.escape, line.strip().split("*"))) for line in lines)
+    return re.compile("|".join(patterns), re.DOTALL)
 
 
 def _parse_count(value: object) -> int:

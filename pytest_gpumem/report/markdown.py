@@ -22,9 +22,11 @@ def markdown_text(run: Run, top: int, next_step: str | None = None) -> str:
         for result in results:
             *figures, status = overview.cells(result)
             status = f"**{status}**" if result.outcome == "failed" else status
+            if doubt := overview.doubt(result):
+                status += f" ({_text(doubt)})"
             lines.append(_row([_text(result.nodeid[:_LONGEST_NAME]), *figures, status]))
         lines += ["", f"And {hidden:,} more.", ""] if hidden else [""]
-    if notes := overview.notes(run):
+    if notes := overview.notes(run, results):
         lines += [*(f"- {_text(note)}" for note in notes), ""]
     for result in [result for result in results if result.violations or result.problems][:_MOST_FAILURES]:
         lines += _failure(result)

@@ -20,14 +20,16 @@ def _is_failure(result: Result) -> bool:
 
 
 def shown_results(run: Run, top: int) -> tuple[list[Result], int]:
-    """All failures, then `top` unmeasured tests and the `top` highest peaks; and how many that leaves out."""
+    """All failures, then `top` each of unmeasured, doubtful and other tests; and how many that leaves out."""
     results = sorted(run.tests, key=lambda result: (-(result.peak or 0), result.nodeid))
     failures = [result for result in results if _is_failure(result)]
     failures.sort(key=lambda result: (result.outcome != "failed", _URGENCY.index(result.status)))
     others = [result for result in results if not _is_failure(result) and (not top or _has_figures(result))]
-    unmeasured = [result for result in others if result.status == "unmeasured"]
-    measured = [result for result in others if result.status != "unmeasured"]
-    shown = failures + unmeasured[: top or None] + measured[: top or None]
+    groups: dict[str, list[Result]] = {"unmeasured": [], "doubtful": [], "measured": []}
+    for result in others:
+        sure = "doubtful" if result.read_unknown else "measured"
+        groups["unmeasured" if result.status == "unmeasured" else sure].append(result)
+    shown = failures + [result for group in groups.values() for result in group[: top or None]]
     return shown, len(results) - len(shown)
 
 
@@ -48,6 +50,13 @@ def cells(result: Result) -> list[str]:
     ]
 
 
+def doubt(result: Result) -> str | None:
+    """The note that belongs in a test's own row."""
+    if result.read_unknown and result.judged:
+        return result.notes[result.note_kinds.index("read-before-peak")]
+    return None
+
+
 def _change(peak: int | None, baseline: int) -> str:
     if peak is None:
         return "?"
@@ -61,9 +70,10 @@ def _change(peak: int | None, baseline: int) -> str:
     return f"{percent:+.1f}%" if abs(percent) < 9.95 else f"{percent:+.0f}%"
 
 
-def notes(run: Run) -> list[str]:
+def notes(run: Run, rows: list[Result]) -> list[str]:
     """Each line that ran out of memory or grew, one example of each kind of note, then the run's own."""
     by_kind: dict[object, list[str]] = {}
+    in_rows = {(id(result), doubt(result)) for result in rows}
     for result in run.tests:
         for problem in result.problems:
             kind = (problem.status, problem.place) if problem.place else problem.text
@@ -73,7 +83,8 @@ def notes(run: Run) -> list[str]:
         shown = result.notes if result.judged else result.notes[:1]
         for note, note_kind in zip_longest(shown, result.note_kinds[: len(shown)]):
             text = note.partition("\n")[0]
-            by_kind.setdefault(note_kind or text, []).append(f"{result.name}: {text}")
+            if (id(result), note) not in in_rows:
+                by_kind.setdefault(note_kind or text, []).append(f"{result.name}: {text}")
     lines = [f"{first} (and {len(rest)} like it)" if rest else first for first, *rest in by_kind.values()]
     if len(lines) > _SHOWN_NOTES:
         lines[_SHOWN_NOTES:] = [

@@ -78,6 +78,7 @@ def merged(runs: Sequence[Run]) -> Run:
         card=each("card") or None,
         failed=any(run.failed for run in runs),
         dry_run=each("dry_run") or None,
+        values=runs[0].values,
         threads=runs[0].threads,
         notes=list(dict.fromkeys(note for run in runs for note in run.notes)),
         tests=[result for run in runs for result in run.tests],

@@ -25,7 +25,7 @@ def summary_lines(run: Run, top: int, width: int = _NARROWEST, next_step: str | 
     lines = _table(results, width) if results else []
     if hidden and results:
         lines.append(Line(f"... and {hidden:,} more (--gpumem-top=0 shows all)"))
-    for note in overview.notes(run):
+    for note in overview.notes(run, results):
         lines += [Line(text, "yellow") for text in _wrap(note, width)]
     colours = {_colour(result) for result in run.tests} or {"yellow"}
     colours |= {"red"} if run.failed else set()
@@ -53,10 +53,12 @@ def _table(results: list[Result], width: int) -> list[Line]:
     texts = [
         f"{name}{' ' * (room - wcswidth(name))} {rest}" for name, rest in zip(names, figures, strict=True)
     ]
-    return [
-        Line(texts[0], bold=True),
-        *(Line(*each) for each in zip(texts[1:], map(_colour, results), strict=True)),
-    ]
+    lines = [Line(texts[0], bold=True)]
+    for text, result in zip(texts[1:], results, strict=True):
+        lines.append(Line(text, _colour(result)))
+        if doubt := overview.doubt(result):
+            lines += [Line(each, "yellow") for each in _wrap(f"  {doubt}", width)]
+    return lines
 
 
 def _names(results: list[Result], room: int) -> list[str]:

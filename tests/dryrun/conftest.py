@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from pytest_gpumem import dryrun
+from pytest_gpumem.dryrun import values
 
 
 @pytest.fixture
@@ -41,3 +42,15 @@ def reports(machine):
     dryrun.watch(lambda kind, call: seen.append((kind, call)))
     yield seen
     dryrun.watch(None)
+
+
+@pytest.fixture
+def nothing_unknown(reports):
+    yield
+    assert [report for report in reports if report[0] in ("read", "unmodelled")] == []
+
+
+@pytest.fixture(autouse=True)
+def own_budget():
+    with values.account(values.DEFAULT_BUDGET):
+        yield

@@ -1,4 +1,6 @@
-/* Copies. What is read from a device is zero, with one exception: a small value that was copied there comes
+/* Copies and fills. The values library takes them over, if it is there.
+ *
+ * Otherwise what is read from a device is zero, with one exception: a small value that was copied there comes
  * back as it was, until any kernel runs. DistributedDataParallel sends its bookkeeping on such round trips,
  * and does not survive zeros. */
 #include "runtime.h"
@@ -6,6 +8,10 @@
 #define LARGEST_VALUE (256UL << 10)
 #define MOST_BYTES (16UL << 20)
 #define BOOKKEEPING 4096 /* charged for each value, which keeps the list short */
+
+const struct gpumem_values *_Atomic values;
+
+void gpumem_use_values(const struct gpumem_values *hooks) { values = hooks; }
 
 static struct value {
   struct value *next;
@@ -56,6 +62,7 @@ static void overwrite(uintptr_t start, const char *bytes, size_t size) {
 }
 
 int computed(void) {
+  if (values) values->launch();
   if (!known) return 0;
   pthread_mutex_lock(&lock);
   forget(0, UINTPTR_MAX);
@@ -63,12 +70,17 @@ int computed(void) {
   return 0;
 }
 
+int read_uncomputed(size_t size) {
+  return gpumem_read_unknown(values ? "a library's kernel gave it to the host" : "values are off", size);
+}
+
 /* The addresses give the direction, whatever the caller says it is. */
-static int copy(const char *call, void *to, const void *from, size_t size) {
+static int copy(void *to, const void *from, size_t size) {
   if (size == 0) return 0;
   if (!to || !from) return cudaErrorInvalidValue;
   bool from_device = device_of(from) >= 0, to_device = device_of(to) >= 0;
-  if (from_device && !to_device) report_read(call);
+  if (values && to_device) return values->write(to, from, size), 0;
+  if (values && from_device) return values->read(to, from, size);
   pthread_mutex_lock(&lock);
   const char *bytes = from_device ? recall((uintptr_t)from, size) : from;
   if (to_device)
@@ -78,29 +90,34 @@ static int copy(const char *call, void *to, const void *from, size_t size) {
   else
     memset(to, 0, size);
   pthread_mutex_unlock(&lock);
-  return to_device || bytes ? 0 : count_blind_read(size);
+  return to_device || bytes ? 0 : read_uncomputed(size);
 }
 
-int cudaMemcpy(void *to, const void *from, size_t size) { return copy(__func__, to, from, size); }
-int cudaMemcpyAsync(void *to, const void *from, size_t size) { return copy(__func__, to, from, size); }
+int cudaMemcpy(void *to, const void *from, size_t size) { return copy(to, from, size); }
+ALSO_NAMED(cudaMemcpy, cudaMemcpyAsync)
 
 int cudaMemcpyPeer(void *to, int to_device, const void *from, int from_device, size_t size) {
-  return copy(__func__, to, from, size);
+  return copy(to, from, size);
 }
 ALSO_NAMED(cudaMemcpyPeer, cudaMemcpyPeerAsync)
 
 int cudaMemcpy2D(char *to, size_t to_pitch, const char *from, size_t from_pitch, size_t width,
                  size_t height) {
-  if (device_of(to) >= 0) return computed();
+  if (!values && device_of(to) >= 0) return computed();
   int status = 0;
   for (size_t row = 0; row < height && !status; row++)
-    status = copy(__func__, to + row * to_pitch, from + row * from_pitch, width);
+    status = copy(to + row * to_pitch, from + row * from_pitch, width);
   return status;
 }
 ALSO_NAMED(cudaMemcpy2D, cudaMemcpy2DAsync)
 
 int cudaMemset(void *start, int byte, size_t size) {
-  if (is_pinned(start)) memset(start, byte, size);
-  return computed();
+  if (is_pinned(start))
+    memset(start, byte, size);
+  else if (!values)
+    computed();
+  else if (size)
+    values->fill(start, byte, size);
+  return 0;
 }
 ALSO_NAMED(cudaMemset, cudaMemsetAsync)

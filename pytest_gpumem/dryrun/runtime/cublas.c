@@ -33,9 +33,9 @@ SETTING(int, pointer_mode, cublasSetPointerMode_v2, cublasGetPointerMode_v2)
 SETTING(void *, stream, cublasSetStream_v2, cublasGetStream_v2)
 
 /* A dot product may be asked for in host memory, which makes it a read. */
-static int scalar_result(const char *call, void *result, size_t size) {
+static int scalar_result(void *result, size_t size) {
   if (device_of(result) < 0) {
-    report_read(call);
+    read_uncomputed(size);
     memset(result, 0, size);
   }
   return computed();
@@ -43,7 +43,7 @@ static int scalar_result(const char *call, void *result, size_t size) {
 
 #define DOT(name, size)                                                                   \
   int name(void *handle, int n, void *x, int x_step, void *y, int y_step, void *result) { \
-    return scalar_result(#name, result, size);                                            \
+    return scalar_result(result, size);                                                   \
   }
 DOT(cublasSdot_v2, 4)
 DOT(cublasDdot_v2, 8)

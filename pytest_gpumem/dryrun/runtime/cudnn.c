@@ -30,16 +30,9 @@ int cudnnGetStream(struct handle *handle, void **stream) {
   return 0;
 }
 
-/* Parameters that are skipped on the way to a result. Each takes one register or one slot on the stack. */
-#define SKIP_1 long a
-#define SKIP_5 SKIP_1, long b, long c, long d, long e
-#define SKIP_6 SKIP_5, long f
-#define SKIP_8 SKIP_6, long g, long h
-#define SKIP_10 SKIP_8, long i, long j
-
 #define NO_WORKSPACE(name, skipped) \
   int name(skipped, size_t *size) { \
-    report_cudnn(#name);            \
+    gpumem_report_once("cuDNN", #name);\
     *size = 0;                      \
     return 0;                       \
   }
@@ -67,6 +60,9 @@ ONE_ALGORITHM(cudnnFindConvolutionForwardAlgorithmEx, SKIP_8)
 ONE_ALGORITHM(cudnnFindConvolutionBackwardDataAlgorithmEx, SKIP_8)
 ONE_ALGORITHM(cudnnFindConvolutionBackwardFilterAlgorithmEx, SKIP_8)
 
+/* A kernel seeds the dropout's state, if there is any dropout. */
+int cudnnSetDropoutDescriptor(void *descriptor, void *handle, float dropout) { return dropout ? computed() : 0; }
+
 static void *in_real_cudnn(const char *name) {
   void *cudnn = dlopen("libcudnn.so.9", RTLD_LAZY | RTLD_NOLOAD);
   return cudnn ? dlsym(cudnn, name) : NULL;
@@ -93,7 +89,7 @@ int cudnnGetRNNTempSpaceSizes(void *handle, void *rnn, int mode, void *input, si
   if (real) real(handle, rnn, mode, input, &ignored, &reserved);
   expecting_refusal = false;
   if (reserve && reserved == SIZE_MAX) return unmodelled(__func__, NOT_SUPPORTED);
-  report_cudnn(__func__);
+  gpumem_report_once("cuDNN", __func__);
   if (workspace) *workspace = 0;
   if (reserve) *reserve = reserved;
   return 0;

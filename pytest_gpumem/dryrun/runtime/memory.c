@@ -25,6 +25,8 @@ int device_of(const void *address) {
   return slot >= 1 && slot <= MAX_DEVICES ? (int)slot - 1 : -1;
 }
 
+int gpumem_is_on_device(const void *address) { return device_of(address) >= 0; }
+
 size_t bytes_in_use(int device) { return __atomic_load_n(&devices[device].used, __ATOMIC_RELAXED); }
 
 static bool make_room(struct device *device) {
@@ -125,7 +127,10 @@ int cuPointerGetAttribute(void *answer, int attribute, void *address) {
   if (attributes.type == cudaMemoryTypeUnregistered) return cudaErrorInvalidValue;
   switch (attribute) {
     case MEMORY_TYPE: *(int *)answer = attributes.type; return 0;
-    case DEVICE_POINTER: *(void **)answer = address; return 0;
+    case DEVICE_POINTER: /* Triton asks this of each tensor that it passes to a kernel */
+      if (values) values->point_at(address);
+      *(void **)answer = address;
+      return 0;
     case DEVICE_ORDINAL: *(int *)answer = attributes.device; return 0;
     default: return unmodelled(__func__, cudaErrorNotSupported);
   }

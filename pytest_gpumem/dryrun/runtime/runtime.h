@@ -1,5 +1,5 @@
 /* A CUDA runtime and driver with no GPU behind them. Memory is addresses, and kernels do nothing. torch's
- * own kernel dispatch and caching allocator run on top unchanged.
+ * own kernel dispatch and caching allocator run on top unchanged. values.h is where values come in.
  *
  * These files hold the calls that have something to answer. stubs.py writes all the others. A function here
  * leaves out the trailing parameters that it ignores, which every Linux calling convention allows, and
@@ -14,11 +14,20 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "values.h"
+
 #define MAX_DEVICES 16
 #define UUID_FORMAT "GPU-00000000-0000-0000-0000-%012x" /* also in loader.py */
 
 #define INTERNAL __attribute__((visibility("hidden")))
 #define ALSO_NAMED(name, other) extern __typeof__(name) other __attribute__((alias(#name)));
+
+/* Parameters that are skipped on the way to a result. Each takes one register or one slot on the stack. */
+#define SKIP_1 long a
+#define SKIP_5 SKIP_1, long b, long c, long d, long e
+#define SKIP_6 SKIP_5, long f
+#define SKIP_8 SKIP_6, long g, long h
+#define SKIP_10 SKIP_8, long i, long j
 
 /* devices.c */
 struct machine {
@@ -39,15 +48,14 @@ INTERNAL size_t bytes_in_use(int device);
 INTERNAL bool is_pinned(const void *address);
 
 /* copies.c */
-INTERNAL int computed(void); /* a kernel ran, so no value on any device is known now; returns success */
+INTERNAL extern const struct gpumem_values *_Atomic values; /* NULL if none are computed */
+INTERNAL int computed(void);                                /* a kernel would have run; returns success */
+INTERNAL int read_uncomputed(size_t size);                  /* a read that gave zeros; returns a status */
 
 /* python_exit.c */
 INTERNAL void pause_at_python_exit(void);
 
 /* watch.c */
-INTERNAL void report_read(const char *call);
-INTERNAL int count_blind_read(size_t size); /* a read that gave zeros; returns a status */
-INTERNAL void report_cudnn(const char *call);
 INTERNAL int unmodelled(const char *call, int status); /* returns the status */
 INTERNAL int unmodelled_raises(const char *call, int status, void *caller);
 INTERNAL extern __thread bool expecting_refusal; /* while set, unmodelled() only returns its status */

@@ -100,12 +100,16 @@ ALSO_NAMED(cudaEventElapsedTime, cudaEventElapsedTime_v2)
 
 /* Capture. torch's allocator asks which capture a stream is in, to choose a graph's private pool. */
 
+static _Atomic unsigned long long captures, open_captures;
+
+unsigned long long gpumem_open_capture(void) { return open_captures ? captures : 0; }
+
 int cudaStreamBeginCapture(struct stream *stream) {
-  static unsigned long long captures;
   if (!is_created(stream) || capture_of(stream)) return cudaErrorIllegalState;
   struct capture *capture = malloc(sizeof *capture);
   if (!capture) return cudaErrorMemoryAllocation;
-  *capture = (struct capture){__atomic_add_fetch(&captures, 1, __ATOMIC_RELAXED), true};
+  *capture = (struct capture){++captures, true};
+  open_captures++;
   stream->capture = capture;
   return 0;
 }
@@ -113,6 +117,19 @@ int cudaStreamBeginCapture(struct stream *stream) {
 int cudaStreamEndCapture(struct stream *stream, struct capture **graph) {
   if (!(*graph = capture_of(stream))) return cudaErrorIllegalState;
   (*graph)->open = false;
+  open_captures--;
+  return 0;
+}
+
+int cudaGraphInstantiate(struct capture **runnable, struct capture *graph) {
+  *runnable = graph;
+  return 0;
+}
+ALSO_NAMED(cudaGraphInstantiate, cudaGraphInstantiateWithFlags)
+
+int cudaGraphLaunch(struct capture *graph) {
+  if (!values || !graph) return computed();
+  values->replay(graph->id);
   return 0;
 }
 

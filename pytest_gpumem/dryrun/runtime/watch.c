@@ -6,25 +6,26 @@
 typedef void watcher_t(const char *kind, const char *call);
 
 static watcher_t *_Atomic watcher;
-static _Atomic bool seen_read, seen_cudnn;
+static _Atomic unsigned seen;
 static _Atomic long blind_reads, blind_decisions;
 static __thread char refusal[256];
 __thread bool expecting_refusal;
 
 void gpumem_watch(watcher_t *callback) {
   watcher = NULL;
-  seen_read = seen_cudnn = false;
+  seen = 0;
   blind_reads = blind_decisions = 0;
   watcher = callback;
 }
 
 /* The watcher takes Python's lock, and may free tensors: never report while holding a lock of ours. */
-static void report_first(_Atomic bool *seen, const char *kind, const char *call) {
+void gpumem_report_once(const char *kind, const char *text) {
+  static const char *const kinds[] = {"cuDNN", "cuFFT", "cuSOLVER", "doubt", "random", NULL};
+  unsigned index = 0;
+  while (kinds[index] && strcmp(kinds[index], kind)) index++;
   watcher_t *callback = watcher;
-  if (callback && !atomic_exchange(seen, true)) callback(kind, call);
+  if (callback && !(atomic_fetch_or(&seen, 1u << index) & 1u << index)) callback(kind, text);
 }
-void report_read(const char *call) { report_first(&seen_read, "read", call); }
-void report_cudnn(const char *call) { report_first(&seen_cudnn, "cudnn", call); }
 
 static int refuse(const char *kind, const char *call, int status) {
   if (expecting_refusal) return status;
@@ -35,11 +36,18 @@ static int refuse(const char *kind, const char *call, int status) {
   return status;
 }
 int unmodelled(const char *call, int status) { return refuse("unmodelled", call, status); }
+int gpumem_refuse(const char *what) { return unmodelled(what, cudaErrorNotSupported); }
 
 /* A loop that waits for a value to turn true, as generate() in transformers does, would never end. A read of
  * one byte is nearly always such a decision, so those get the shorter leash. */
-int count_blind_read(size_t size) {
+int gpumem_read_unknown(const char *cause, size_t size) {
   enum { MOST_DECISIONS = 2000, MOST_READS = 100000 };
+  static _Atomic bool told;
+  watcher_t *callback = watcher;
+  if (callback)
+    callback("read", cause);
+  else if (!atomic_exchange(&told, true))
+    fprintf(stderr, "gpumem: a value that the dry run did not compute was read as zero: %s.\n", cause);
   const char *setting = getenv("GPUMEM_DRY_RUN_MAX_READS");
   long chosen = setting ? atol(setting) : 0;
   bool too_many = ++blind_reads > (chosen > 0 ? chosen : MOST_READS);

@@ -19,7 +19,7 @@ _TOP_KEYS[2] = (*_TOP_KEYS[1], "plugin", "card")
 _ENTRY_KEYS: dict[int, tuple[str, ...]] = {
     1: ("peak", "unreleased", "unreleased_count", "peak_sites", "unreleased_sites", "regions", "devices")
 }
-_ENTRY_KEYS[2] = (*_ENTRY_KEYS[1], "device_indices")
+_ENTRY_KEYS[2] = (*_ENTRY_KEYS[1], "device_indices", "read_unknown")
 _NOTHING = Field(1, "")
 
 
@@ -87,10 +87,9 @@ def _format(version: Field) -> int:
 
 
 def _entry(entry: Field, version: int) -> Entry:
-    if version == 1 and isinstance(entry.value, dict) and "device_indices" in entry.value:
-        raise BadBaseline(
-            entry.value["device_indices"].line, "has device_indices. Write `format: 2` at its top."
-        )
+    for key, value in entry.value.items() if isinstance(entry.value, dict) else ():
+        if key in _ENTRY_KEYS[NEWEST_FORMAT] and key not in _ENTRY_KEYS[version]:
+            raise BadBaseline(value.line, f"has {key}. Write `format: {NEWEST_FORMAT}` at its top.")
     fields = _figures(entry, _ENTRY_KEYS[version])
     result = Entry(
         _size(fields["peak"]), _unless_null(fields, "unreleased"), _unless_null(fields, "unreleased_count")
@@ -109,7 +108,16 @@ def _entry(entry: Field, version: int) -> Entry:
         raise BadBaseline(devices.line, "needs a list here. Write `- {peak: size}` for each device.")
     if not _is_null(indices := fields.get("device_indices", _NOTHING)):
         result.device_indices = _indices(indices, len(result.each_device()))
+    if not _is_null(flag := fields.get("read_unknown", _NOTHING)):
+        result.read_unknown = _switch(flag)
     return result
+
+
+def _switch(holder: Field) -> bool:
+    word = str(holder.value).lower()
+    if word not in ("true", "yes", "false", "no"):
+        raise BadBaseline(holder.line, "needs true or false here.")
+    return word in ("true", "yes")
 
 
 def _indices(holder: Field, devices: int) -> list[int]:

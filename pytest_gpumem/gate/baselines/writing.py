@@ -76,8 +76,8 @@ def _joined(lines: list[str]) -> str:
 
 
 def _header(entries: Mapping[str, Entry], origin: Origin) -> str:
-    """Format 1 wherever it will do, so that an older release can still read the file."""
-    if any(entry.device_indices for entry in entries.values()):
+    """Format 1 wherever it will do, which is on CPU."""
+    if origin.card or any(entry.device_indices or entry.read_unknown for entry in entries.values()):
         values = {"format": 2, **origin._asdict()}
     else:
         values = {"format": 1, "torch": origin.torch, "threads": origin.threads}
@@ -111,6 +111,8 @@ def _entry(name: str, entry: Entry, indent: str = "  ") -> str:
             lines.append(f"{inner}  - {{peak: {device.peak}, unreleased: {_number(device.unreleased)}}}")
     if entry.device_indices:
         lines.append(f"{inner}device_indices: {entry.device_indices}")
+    if entry.read_unknown:
+        lines.append(f"{inner}read_unknown: true")
     return "\n".join(lines) + "\n"
 
 

@@ -72,7 +72,7 @@ function drawShown() {
 }
 
 async function show(subject) {
-  // A dry run computes nothing, so its times say little.
+  // A dry run's times say little.
   const mine = (shown = {subject, view: {axis: shown?.view.axis ?? (data.dry_run ? 'events' : 'time')}});
   detailBox.setAttribute('aria-busy', true);
   try {
@@ -152,7 +152,7 @@ document.body.append(
       html(
         'p',
         {id: 'dry-run'},
-        `Dry run for ${data.dry_run}: no GPU was used and nothing was computed. ` +
+        `Dry run for ${data.dry_run}: no GPU was used. ` +
           'Sizes are what torch asked its allocator for, and times are not those of a GPU.',
       ),
     messages('notes', data.notes),

@@ -1,0 +1,84 @@
+"""Real values in a dry run, computed on the CPU within a budget. Importing this imports no torch.
+
+`native/` has the design. It is loaded when torch is, and begins its work when CUDA starts.
+"""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+from pytest_gpumem.errors import GpumemError
+
+BUDGET_VARIABLE = "GPUMEM_DRY_RUN_VALUES"
+LACK_VARIABLE = "GPUMEM_DRY_RUN_LACKS"
+DEFAULT_BUDGET = 1 << 30
+NO_VALUES = "This dry run computes no values: "
+
+library: Any = None
+"""The native one, once it is loaded."""
+
+
+def budget() -> int:
+    text = os.environ.get(BUDGET_VARIABLE, "")
+    return int(text) if text.isdecimal() else DEFAULT_BUDGET
+
+
+def lack() -> str | None:
+    """Why values that were asked for are not computed."""
+    return os.environ.get(LACK_VARIABLE) or None
+
+
+@contextmanager
+def account(size: int, *, is_compiler: bool = False) -> Iterator[None]:
+    """A whole budget for what happens inside, on any thread."""
+    opened = library
+    if opened is not None:
+        opened.gpumem_open_account(size, is_compiler)
+    try:
+        yield
+    finally:
+        if opened is not None:
+            opened.gpumem_close_account()
+
+
+@cache
+def start_with_torch() -> None:
+    sys.meta_path.insert(0, _AfterImport({"torch": _load, "torch._inductor.compile_fx": _patch_inductor}))
+
+
+def _load() -> None:
+    global library
+    try:
+        if budget():
+            library = import_module(f"{__name__}.library").load(budget())
+    except GpumemError as error:
+        os.environ[LACK_VARIABLE] = str(error)
+
+
+def _patch_inductor() -> None:
+    import_module(f"{__name__}.compiled").patch(library)
+
+
+class _AfterImport:
+    """Importing these ourselves would cost seconds, in every process."""
+
+    def __init__(self, actions: dict[str, Callable[[], None]]) -> None:
+        self._actions = actions
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name in self._actions else None
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_then_act(module: ModuleType) -> None:
+                execute(module)
+                self._actions.pop(name, lambda: None)()
+
+            vars(spec.loader)["exec_module"] = execute_then_act
+        return spec

@@ -1,0 +1,90 @@
+// What the runtime's launches, copies and fills do to the values, whichever library makes them.
+#pragma once
+#include "call.h"
+
+namespace gpumem::hooks {
+
+inline thread_local std::vector<const void*> pointed_at;
+
+inline void point_at(const void* address) {
+  constexpr size_t MOST_ARGUMENTS = 4096;
+  if (pointed_at.size() < MOST_ARGUMENTS) pointed_at.push_back(address);
+}
+
+inline void launch() {
+  if (Running::current) {
+    Running::current->launched = true;
+  } else {
+    for (const void* address : pointed_at) memory.forget(memory.find(address), FOREIGN_KERNEL);
+    memory.run_foreign_kernel();
+  }
+  pointed_at.clear();
+}
+
+inline void replay(unsigned long long capture) {
+  if (Running::current) return launch();
+  memory.replay(capture);
+}
+
+// Where to put the bytes of a write. None if the running operator will see to it, or they stay unknown.
+inline c10::Storage begin_write(const BlockRef& block, void* to, size_t size, Cause cause, bool zeros) {
+  Running* running = Running::current;
+  if (running && running->needs(block)) running->launched = true;
+  if (running && running->launched) return {};
+  if (gpumem_open_capture()) cause = GRAPH;
+  if (!block) cause = UNTRACKED;
+  if (!cause && zeros && size == block->size) {
+    memory.clear(block);
+    return {};
+  }
+  if (!cause && size < block->size) cause = memory.why_unknown(block);
+  if (!cause && !memory.spend(WORK_PER_BYTE * size, {block})) cause = OVER_BUDGET;
+  if (!cause) return memory.bytes_to_write(block);
+  memory.forget_range(uintptr_t(to), size, cause);
+  return {};
+}
+
+inline char* at(const c10::Storage& bytes, const Block& block, const void* address) {
+  return static_cast<char*>(bytes.mutable_data()) + (uintptr_t(address) - block.start);
+}
+
+inline void write(void* to, const void* from, size_t size) {
+  if (Running::current && Running::current->launched) return;
+  bool from_device = gpumem_is_on_device(from);
+  BlockRef target = memory.find(to, size), source = from_device ? memory.find(from, size) : nullptr;
+  Cause cause = from_device ? check_known(source) : nullptr;
+  c10::Storage old = source && !cause ? memory.bytes_to_read(source) : c10::Storage();
+  if (c10::Storage bytes = begin_write(target, to, size, cause, false))
+    memmove(at(bytes, *target, to), old ? at(old, *source, from) : from, size);
+}
+
+inline void fill(void* to, int byte, size_t size) {
+  BlockRef target = memory.find(to, size);
+  if (c10::Storage bytes = begin_write(target, to, size, nullptr, byte == 0))
+    memset(at(bytes, *target, to), byte, size);
+}
+
+inline int read(void* to, const void* from, size_t size) {
+  Running* running = Running::current;
+  BlockRef source = memory.find(from, size);
+  bool is_stale = running && running->has_stale(source);
+  Cause cause = gpumem_open_capture() ? GRAPH : is_stale ? running->cause : check_known(source);
+  if (!cause && !is_stale) {
+    memcpy(to, at(memory.bytes_to_read(source), *source, from), size);
+    return 0;
+  }
+  memset(to, 0, size);
+  if (is_stale && running->has_sparse)
+    return gpumem_refuse(("A sparse tensor's " + running->traits.name).c_str());
+  if (cause) return gpumem_read_unknown(cause, size);
+  bool is_count = running->count >= 0 && (size == 4 || size == 8);
+  if (!is_count && !running->traits.status && !running->traits.answers)
+    return gpumem_read_unknown(memory.cause_from(running->traits.name + " reads it between two kernels"), size);
+  if (is_count) memcpy(to, &running->count, size);  // little-endian
+  running->was_answered = true;
+  return 0;
+}
+
+inline constexpr gpumem_values all{launch, replay, point_at, write, fill, read};
+
+}  // namespace gpumem::hooks
