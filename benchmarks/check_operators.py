@@ -64,7 +64,7 @@ def difference(actual, expected, tolerance, is_batch_norm):
             if isinstance(wanted, torch.Tensor) and wanted.layout == torch.strided:
                 if not wanted.numel() and is_batch_norm:  # only CUDA's saves statistics outside training
                     continue
-                if wanted.dtype == torch.bfloat16:  # a sum's rounding error goes with its largest term
+                if wanted.dtype == torch.bfloat16 and wanted.numel():  # rounding goes with the largest term
                     scale = max(1, wanted.nan_to_num(0, 0, 0).abs().max().item())
             options = {"atol": tolerance * scale, "rtol": tolerance, "equal_nan": True, "check_dtype": False}
             torch.testing.assert_close(found, wanted, **options)

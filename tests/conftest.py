@@ -6,6 +6,7 @@ import os
 import sys
 import textwrap
 from functools import cache
+from unittest import mock
 
 import pytest
 import yaml
@@ -137,7 +138,8 @@ def make_project(pytester, monkeypatch, torch_loaded):
     monkeypatch.setenv("COLUMNS", "80")
     for name in [name for name in os.environ if name.startswith("PYTEST_XDIST")]:
         monkeypatch.delenv(name)
-    return lambda device: Project(pytester, device)
+    with mock.patch.dict(os.environ):  # a dry run's options go there, for its children
+        yield lambda device: Project(pytester, device)
 
 
 @pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.cuda), "cpu"])

@@ -36,7 +36,12 @@ def run(args: argparse.Namespace) -> int:
         parser = argparse.ArgumentParser(prog="pytest-gpumem dry-run GPU")
         _add_options(parser)
         parser.add_argument("program", metavar="COMMAND", nargs=argparse.REMAINDER)
-        command = parser.parse_args(command, args).program
+        args, unknown = parser.parse_known_args(command, args)
+        if unknown:
+            raise GpumemError(
+                f"unknown option {unknown[0]}. Write: dry-run GPU [--values=SIZE] -- COMMAND..."
+            )
+        command = args.program
     command = command[command[:1] == ["--"] :]
     if not command or not command[0]:
         raise GpumemError(

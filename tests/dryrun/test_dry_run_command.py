@@ -19,10 +19,26 @@ def test_the_command_keeps_its_arguments_output_and_exit_code():
     assert "dry run of l40sx4" in result.stderr
 
 
+@pytest.mark.dryrun
+@pytest.mark.parametrize(
+    ("arguments", "printed"),
+    [
+        (["l4", "--values=1M", "--"], "1.0\n"),
+        (["l4", "--values", "0"], "0.0\n"),
+        (["--values=0", "l4", "--"], "0.0\n"),
+    ],
+)
+def test_the_budget_of_values(arguments, printed):
+    code = "import torch; print(torch.ones(1, device='cuda').item())"
+    assert dry_run(*arguments, sys.executable, "-c", code).stdout == printed
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["h1000", "--", "true"], "Did you mean h100?"),
+        (["h100", "--values=lots", "--", "true"], "'lots' is not a size"),
+        (["h100", "--value-budget=1", "--", "true"], "unknown option --value-budget"),
         (["h100"], "No command to run"),
         (["h100", "--"], "No command to run"),
         pytest.param(

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from pytest_gpumem import dryrun
+from pytest_gpumem.dryrun import values
 from pytest_gpumem.dryrun.exports import library_functions
 from pytest_gpumem.dryrun.toolkit import find_toolkit
 
@@ -20,48 +21,51 @@ def ones(*shape, **options):
     return torch.ones(shape, device="cuda", **options)
 
 
+def unknown(*shape, **options):
+    with values.account(0):
+        return ones(*shape, **options)
+
+
 def kinds(reports):
     return [kind for kind, _ in reports]
 
 
-class TestValues:
-    @pytest.mark.parametrize("pinned", [False, True])
-    def test_what_a_kernel_wrote_reads_as_zero(self, pinned):
-        host = torch.full((1000,), 7.0, pin_memory=pinned)
-        host.copy_(ones(1000), non_blocking=pinned)
-        assert not host.any()
+@pytest.mark.parametrize("pinned", [False, True])
+def test_an_unknown_value_reads_as_zero(reports, pinned):
+    host = torch.full((1000,), 7.0, pin_memory=pinned)
+    host.copy_(unknown(1000), non_blocking=pinned)
+    assert not host.any()
 
-    def test_a_small_value_survives_a_round_trip_until_any_kernel_runs(self):
-        value = torch.arange(5).cuda()
-        assert value.clone()[1:3].tolist() == [1, 2]
-        value[3:].copy_(torch.tensor([8, 9]))
-        assert value[3:].tolist() == [8, 9]
-        value.add_(1)
-        assert value.tolist() == [0] * 5
 
-    def test_a_value_that_was_overwritten_never_comes_back(self):
-        unknown = ones(4)
-        value = torch.full((4,), 7.0).cuda()
-        assert value.copy_(unknown).tolist() == [0] * 4
-        square = torch.full((4, 4), 7.0).cuda()
-        assert not torch.mm(square, square, out=torch.full((4, 4), 7.0).cuda()).cpu().any()
+def test_with_values_off_only_a_small_copy_survives_and_only_until_a_kernel_runs(python):
+    code = """
+import torch
+computed, value = torch.ones(4, device="cuda"), torch.arange(5).cuda()
+print(value.clone()[1:3].tolist(), value.add(1).tolist(), value.tolist())
+print(torch.full((4,), 7.0).cuda().copy_(computed).tolist())
+"""
+    assert python("-c", code, GPUMEM_DRY_RUN_VALUES="0") == f"[1, 2] {[0] * 5} {[0] * 5}\n{[0.0] * 4}\n"
 
 
 class TestWatcher:
-    @pytest.mark.parametrize("read", [torch.Tensor.item, torch.Tensor.cpu, torch.nonzero, torch.unique, bool])
-    def test_only_the_first_read_is_reported(self, reports, read):
+    @pytest.mark.parametrize(
+        "read",
+        [torch.Tensor.item, torch.Tensor.cpu, torch.nonzero, torch.unique, bool, lambda x: x.equal(x * 1)],
+    )
+    def test_only_a_read_of_an_unknown_value_is_reported(self, reports, read):
         read(ones(1))
-        read(ones(1))
-        assert kinds(reports) == ["read"]
+        assert reports == []
+        read(unknown(1) * 2)
+        assert set(kinds(reports)) == {"read"}
 
     def test_it_starts_again_with_each_watch_and_stops(self, reports):
-        ones(1).item()
+        torch.rand(1, device="cuda"), torch.rand(1, device="cuda")
         again = []
         dryrun.watch(lambda kind, call: again.append(kind))
-        ones(1).item()
+        torch.rand(1, device="cuda")
         dryrun.watch(None)
-        ones(1).item()
-        assert (kinds(reports), again) == (["read"], ["read"])
+        torch.rand(1, device="cuda")
+        assert (kinds(reports), again) == (["random"], ["random"])
 
     def test_a_plain_training_step_reports_nothing(self, reports):
         model = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64)).cuda()
@@ -75,7 +79,7 @@ class TestWatcher:
         dryrun.watch(lambda *report: reports.append(report))
         convolution(ones(2, 3, 16, 16))
         convolution(ones(2, 3, 16, 16))
-        assert kinds(reports) == ["cudnn", "cudnn"]
+        assert kinds(reports) == ["cuDNN", "cuDNN"]
 
     def test_it_is_called_on_the_calling_thread_and_may_use_the_allocator(self):
         seen = []
@@ -94,7 +98,7 @@ class TestWatcher:
         leaf.register_hook(read_in_backward)
         dryrun.watch(watcher)
         try:
-            (leaf * 2).sum().backward()
+            (leaf * unknown(4)).sum().backward()
         finally:
             dryrun.watch(None)
         assert seen[0] == (seen[1], True, True)
@@ -120,17 +124,17 @@ except RuntimeError:
 class TestLoopsThatWaitForAValue:
     @staticmethod
     def wait(rounds):
-        done = ones(1, dtype=torch.bool)
+        done = unknown(1, dtype=torch.bool)
         for _ in range(rounds):
             assert not done
 
     def test_they_end_with_an_error(self, reports):
         with pytest.raises(RuntimeError, match="A loop that waits for a computed value is not modelled"):
             self.wait(2001)
-        assert kinds(reports) == ["read", "endless"]
+        assert kinds(reports) == ["read"] * 2001 + ["endless"]
 
     def test_each_watch_starts_a_new_count_and_logging_a_loss_is_no_decision(self):
-        loss = ones(1)
+        loss = unknown(1)
         for _ in range(2):
             dryrun.watch(None)
             self.wait(2000)
@@ -141,7 +145,7 @@ class TestLoopsThatWaitForAValue:
         monkeypatch.setenv("GPUMEM_DRY_RUN_MAX_READS", "3000")
         self.wait(3000)
         with pytest.raises(RuntimeError, match="A loop that waits"):
-            ones(1).item()
+            unknown(1).item()
 
 
 def sparse_product():
@@ -153,11 +157,7 @@ def sparse_product():
 @pytest.mark.parametrize(
     ("library", "operation"),
     [
-        ("cufft", lambda: torch.fft.rfft(ones(64))),
-        ("cusolver", lambda: torch.linalg.svd(ones(8, 8))),
-        ("cusolver", lambda: torch.linalg.cholesky(ones(8, 8))),
         ("cusparse", sparse_product),
-        ("cublas", lambda: torch.geqrf(ones(64, 4, 4))),
         ("cudaIpc", lambda: ones(4).untyped_storage()._share_cuda_()),
         ("nccl", lambda: torch.cuda.nccl.unique_id()),
     ],

@@ -99,13 +99,19 @@ def test_processes_race_to_fill_the_cache_and_later_ones_need_no_compiler(python
     variables = {**NO_DRY_RUN, "GPUMEM_CACHE_DIR": str(tmp_path)}
     racers = [
         subprocess.Popen(
-            [sys.executable, "-c", code], env={**os.environ, **variables}, stdout=subprocess.PIPE
+            [sys.executable, "-c", code],
+            env={**os.environ, **variables},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
         )
         for _ in range(3)
     ]
-    assert [racer.communicate()[0] for racer in racers] == [b"3\n"] * 3
-    assert len(list(tmp_path.iterdir())) == 1
-    assert python("-c", code, CC="no-such-compiler", **variables) == "3\n"
+    printed, logged = zip(*(racer.communicate() for racer in racers), strict=True)
+    assert printed == (b"3\n",) * 3
+    assert b"".join(logged).count(b"compiling for this torch") == 1
+    assert len(list(tmp_path.glob("runtime-*"))) == len(list(tmp_path.glob("values-*.so"))) == 1
+    code += "import torch; print(torch.ones(1, device='cuda').item())"
+    assert python("-c", code, CC="no-such-compiler", CXX="nor-this", **variables) == "3\n1.0\n"
 
 
 @pytest.mark.dryrun

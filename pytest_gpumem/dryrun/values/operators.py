@@ -93,5 +93,5 @@ def _traits(name: str, schema: Any) -> list[str] | None:
     if name in REFERENCES:
         return [*traits, "reference", "skips_private"]
     # One that draws from the global generator would change the test's own random numbers.
-    on_cpu = any(key == "CPU" or key.startswith("Composite") for key in kernels)
+    on_cpu = any(key in ("CPU", "NestedTensorCPU") or key.startswith("Composite") for key in kernels)
     return traits + ["cpu_kernel"] * (on_cpu and (has_generator or not draws))
