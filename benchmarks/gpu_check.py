@@ -57,6 +57,7 @@ class Check:
         metadata.mkdir()
         (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: pytest-gpumem\nVersion: 0\n")
         (metadata / "entry_points.txt").write_text("[pytest11]\ngpumem = pytest_gpumem.plugin\n")
+        (scratch / "sitecustomize.py").write_text((ROOT / "pytest_gpumem.pth").read_text())  # nor a .pth
         paths = [str(ROOT), str(scratch), *filter(None, [os.environ.get("PYTHONPATH")])]
         os.environ.update(PYTHONPATH=os.pathsep.join(paths), PYTHONUNBUFFERED="1", HF_HUB_OFFLINE="1")
         self.on_card = in_dry_run(REHEARSAL_GPU) if self.rehearsal else dict(os.environ)

@@ -60,9 +60,8 @@ def main():
         f"{len(sample)} of {len(plain)} pass on CPU; {len(judged)} of those pass and are judged in a dry run"
     )
     print(f"  {sum(bool(row['allocations']) for row in theirs)} of them allocate on the GPU")
-    print(
-        f"  {sum('read-before-peak' in row['note_kinds'] for row in theirs)} read an unknown value before the peak"
-    )
+    doubtful = sum("read-before-peak" in row["note_kinds"] for row in theirs)
+    print(f"  {doubtful} read an unknown value before their peak")
     for why, count in others.most_common():
         print(f"{count:5} {why}")
     before, after = (sum(records[key]["seconds"] for key in judged) for records in (plain, dry))

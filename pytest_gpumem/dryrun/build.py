@@ -23,6 +23,8 @@ RUNTIME = "libcuda.so.1"
 # The dynamic loader gives a library that is already loaded to whoever asks for its name. Holding every
 # name of the driver and of NVML keeps the real ones out of the process.
 ALIASES = ("libcuda.so", "libnvidia-ml.so.1", "libnvidia-ml.so")
+# c10::detail::torchCheckFail, in a torch that was built for the C++ library's old ABI.
+_TAKES_AN_OLD_STRING = "_ZN3c106detail14torchCheckFailEPKcS2_jRKSs"
 
 
 def cache_folder() -> Path:
@@ -76,7 +78,7 @@ def built_values(toolkit: Toolkit) -> Path:
         raise GpumemError(
             f"it needs a C++ compiler once, and found no {compiler[0]}. Install g++, or set CXX."
         )
-    new_abi = any("__cxx11" in name for name in library_functions(torch / "lib/libc10.so"))
+    new_abi = _TAKES_AN_OLD_STRING not in library_functions(torch / "lib/libc10.so")
     options = [
         "-std=c++20",
         "-O1",

@@ -88,3 +88,29 @@ def test_a_derived_constant_is_not_folded_to_zero(cuda, monkeypatch, budget):
     """)
     outcome = cuda.run("--gpumem-dry-run=h100x2", f"--gpumem-values={budget}", fresh=True).expect(passed=1)
     assert outcome.tests["test_it"]["regions"]["step"]["peak"] == 34 * MIB
+
+
+def test_eager_operators_between_graphs_compile_nothing_of_ours(nothing_unknown):
+    graphs, rnn = [], nn.LSTM(2, 2).cuda()  # dynamo leaves RNNs out
+
+    def step(x):
+        output, _ = rnn(x)
+        return output
+
+    x = torch.ones(3, 1, 2, device="cuda")
+    assert torch.compile(step, backend=lambda graph, _: graphs.append(graph) or graph)(x).equal(step(x))
+    assert graphs == []
+
+
+def test_cuda_graph_trees_give_right_values_or_unknown_ones(python):
+    code = """
+import torch
+from pytest_gpumem import dryrun
+step = torch.compile(lambda x: x * 2 + 1, options={"triton.cudagraphs": True, "compile_threads": 1})
+for n in range(5):
+    unknown = []
+    dryrun.watch(lambda kind, _: unknown.append(kind == "read"))
+    value = step(torch.full((4,), float(n), device="cuda")).sum().item()
+    print(any(unknown) or value == 4 * (2 * n + 1))
+"""
+    assert python("-c", code).split() == ["True"] * 5

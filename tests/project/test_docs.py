@@ -72,7 +72,7 @@ def test_the_settings_and_the_baseline_are_read(best):
 def test_the_ci_jobs_commands_write_their_artifacts(cuda):
     github, gitlab = map(yaml.safe_load, blocks("docs/ci.md", "yaml"))
     cuda.write("@pytest.mark.gpumem(max_peak=1)\ndef test_it(): block(1)")
-    for command in (github["jobs"]["gpumem"]["steps"][3]["run"], gitlab["gpumem"]["script"][1]):
+    for command in (github["jobs"]["gpumem"]["steps"][4]["run"], gitlab["gpumem"]["script"][1]):
         arguments = shlex.split(command.replace("$GITHUB_STEP_SUMMARY", "summary.md"))[1:]
         # This process has its GPU already.
         cuda.run(*(each for each in arguments if "dry-run" not in each), report=False).expect(passed=1)

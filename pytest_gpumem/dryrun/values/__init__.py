@@ -20,8 +20,8 @@ LACK_VARIABLE = "GPUMEM_DRY_RUN_LACKS"
 DEFAULT_BUDGET = 1 << 30
 NO_VALUES = "This dry run computes no values: "
 
-library: Any = None
-"""The native one, once it is loaded."""
+_native: Any = None
+"""The library, once it is loaded."""
 
 
 def budget() -> int:
@@ -37,7 +37,7 @@ def lack() -> str | None:
 @contextmanager
 def account(size: int, *, is_compiler: bool = False) -> Iterator[None]:
     """A whole budget for what happens inside, on any thread."""
-    opened = library
+    opened = _native
     if opened is not None:
         opened.gpumem_open_account(size, is_compiler)
     try:
@@ -53,16 +53,18 @@ def start_with_torch() -> None:
 
 
 def _load() -> None:
-    global library
+    global _native
     try:
         if budget():
-            library = import_module(f"{__name__}.library").load(budget())
+            _native = import_module(f"{__name__}.library").load(budget())
     except GpumemError as error:
         os.environ[LACK_VARIABLE] = str(error)
+    except (AttributeError, ImportError, RuntimeError) as error:  # which would end `import torch`
+        os.environ[LACK_VARIABLE] = f"this torch lacks a call that it needs ({error}). Try another version."
 
 
 def _patch_inductor() -> None:
-    import_module(f"{__name__}.compiled").patch(library)
+    import_module(f"{__name__}.compiled").patch(_native)
 
 
 class _AfterImport:

@@ -198,6 +198,8 @@ class _Graph:
         args, kwargs = tree_map_only(torch.device, lambda _: _CPU, (args, kwargs))
         if count_flops or name in references.REFERENCES:
             args = tree_map_only(Tensor, lambda t: t.float() if t.dtype in _HALF else t, args)
+        if name == "prims::inductor_lookup_seed":  # in some versions its eager form refuses to run
+            return args[0][args[1]]
         if name in _TAKES_A_SEED:  # the backward graph may draw the same numbers again
             torch.default_generator.manual_seed(int(args[_TAKES_A_SEED[name]]))
         if name not in references.REFERENCES:

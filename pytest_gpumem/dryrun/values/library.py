@@ -8,6 +8,7 @@ import torch
 
 from pytest_gpumem.dryrun import build, toolkit
 from pytest_gpumem.dryrun.values import LACK_VARIABLE, operators, references
+from pytest_gpumem.dryrun.values.untraced import untraced
 from pytest_gpumem.errors import GpumemError
 
 _Callback = ctypes.CFUNCTYPE(None)
@@ -30,16 +31,20 @@ def load(budget: int) -> ctypes.CDLL:
         function = getattr(library, name)
         function.restype, function.argtypes = result, parameters
     library.gpumem_open_account(budget, False)
-    references.register()
+    operator = torch.library.Library("gpumem", "FRAGMENT")
+    operator.define("reference(str name, Any[] arguments, int seed) -> Tensor?[]")
+    operator.impl("reference", untraced(references.call), "CompositeExplicitAutograd")
 
     def wrap_new_operators() -> None:
         for name, traits in operators.not_yet_wrapped():
             library.gpumem_wrap(name.encode(), " ".join(traits).encode())
 
+    callback = _Callback(untraced(wrap_new_operators))
+
     def start() -> None:
-        _kept.append(callback := _Callback(wrap_new_operators))
         if not library.gpumem_start(callback):
             os.environ[LACK_VARIABLE] = "it can follow only torch's native allocator."
 
+    _kept.extend([operator, callback])
     torch.cuda._lazy_call(start)
     return library

@@ -52,6 +52,8 @@ _FACTORIES = re.compile("tri[lu]_indices|_cudnn_init_dropout_state")
 _NEVER_LAUNCH = re.compile("_local_scalar_dense|resize_|set_|is_set_to|record_stream|_fused_sdp_choice")
 _KERNEL = re.compile(r"^(\w+)(?:\[alias\])?: registered at (\S+)", re.MULTILINE)
 
+_NATIVE_SOURCE = re.compile(r"\.(cc|cpp|cu|h):")
+
 _seen: set[str] = set()
 
 
@@ -79,7 +81,7 @@ def _traits(name: str, schema: Any) -> list[str] | None:
         return None
     if library != "aten":
         # Python kernels are users' code, which must not run twice. Collectives talk to other processes.
-        is_native = all(re.search(r"\.(cc|cpp|cu|h):", kernels.get(key, "")) for key in ("CPU", "CUDA"))
+        is_native = all(_NATIVE_SOURCE.search(kernels.get(key, "")) for key in ("CPU", "CUDA"))
         if not is_native or "c10d" in library:
             return None
     traits = ["factory"] * is_factory

@@ -33,6 +33,7 @@ void assign(const Tensor& t, const std::optional<Tensor>& value, std::string oth
   if (!t.numel()) return;
   BlockRef block = block_of(t);
   Cause cause = value ? why_unwritable(t, block, began) : memory.cause_from(otherwise);
+  if (!cause && value->sizes() != t.sizes()) cause = "its shape came from a value that compiled code read";
   if (!cause && !memory.spend(0, {block})) cause = OVER_BUDGET;
   if (cause) return memory.forget(block, cause);
   OnHost guard;
