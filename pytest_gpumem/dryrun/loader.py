@@ -88,7 +88,7 @@ def watch(callback: Watcher | None) -> None:
     """
     global _watcher
     _watcher = callback
-    if active() is not None:
+    if sys.platform == "linux" and hasattr(_process(), "gpumem_watch"):
         _process().gpumem_watch(_c_callback() if callback else None)
 
 

@@ -41,9 +41,11 @@ def test_the_file_is_as_documented(best):
         "tests/test_model.py",
     )
     report = best.run("--gpumem-update").report
-    threads = f"threads: {report['threads']}\n" if best.device == "cpu" else ""
+    version, origin = 2, f'plugin: {report["plugin"]}\ncard: "{report["card"]}"\n'
+    if best.device == "cpu":
+        version, origin = 1, f"threads: {report['threads']}\n"
     assert best.baseline_file("tests/test_model").read_bytes().decode() == (
-        f"format: 1\ntorch: {report['torch']}\n{threads}"
+        f"format: {version}\ntorch: {report['torch']}\n{origin}"
         "tests:\n"
         "  TestBlock::test_step[small]:\n"
         "    peak: 5\n"
