@@ -19,13 +19,29 @@ dryrun.activate(dryrun.active() or dryrun.parse_machine("h100"))
 
 import torch  # noqa: E402
 from torch.testing._internal.common_methods_invocations import op_db  # noqa: E402
-from torch.utils._pytree import tree_leaves, tree_map  # noqa: E402
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only  # noqa: E402
 
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
 VERDICTS = ("WRONG", "refused", "reported", "random", "equal")
 """Worst first. `refused` is an error from the CUDA kernel's own checks."""
 # Their results are uninitialised memory.
 UNDEFINED = ("empty", "new_empty", "resize_", "resize_as_")
+
+
+class RoundingOnce(TorchDispatchMode):
+    """CUDA's kernels compute bfloat16 in float32 and round once. Some of the CPU's round at each step."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if (
+            function.is_view
+            or function._schema.is_mutable
+            or getattr(result, "dtype", None) != torch.bfloat16
+        ):
+            return result
+        wide = tree_map_only(torch.Tensor, lambda t: t.float() if t.dtype == torch.bfloat16 else t, args)
+        return result.copy_(function(*wide, **kwargs or {}))
 
 
 def run(op, variant, sample, device, widen=False):
@@ -93,7 +109,9 @@ def judge(op, variant, sample, dtype):
         return "refused", error
     settings = TOLERANCES[dtype], "batch_norm" in op.name
     reason = difference(actual, expected, *settings)
-    if reason and dtype == torch.bfloat16:  # CUDA's kernels round less often than the CPU's
+    if reason and dtype == torch.bfloat16:
+        with suppress(Exception), RoundingOnce():
+            reason = difference(actual, run(op, variant, sample, "cpu"), *settings)
         with suppress(Exception):
             reason = reason and difference(actual, run(op, variant, sample, "cpu", widen=True), *settings)
     return ("equal", "") if not reason else ("random", "") if "random" in seen else ("WRONG", reason)

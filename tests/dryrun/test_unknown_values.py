@@ -51,6 +51,11 @@ class TestBudget:
             for unknown in (weights[0], weights[20], weights[0][:4095] + ids):
                 assert "budget" in read(unknown)
 
+    def test_zeros_are_free(self, read):
+        with values.account(MIB):
+            assert read(torch.zeros(1 << 33, device="cuda")[:4] + 1) == 1
+            assert read(torch.full((4,), -0.0, device="cuda").reciprocal()) == -torch.inf
+
     def test_freeing_gives_the_memory_back(self, read):
         with values.account(16 * MIB):
             assert [read(ones(2 * MIB)) for _ in range(5)] == [1] * 5

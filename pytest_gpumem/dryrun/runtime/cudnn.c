@@ -30,11 +30,11 @@ int cudnnGetStream(struct handle *handle, void **stream) {
   return 0;
 }
 
-#define NO_WORKSPACE(name, skipped) \
-  int name(skipped, size_t *size) { \
-    gpumem_report_once("cuDNN", #name);\
-    *size = 0;                      \
-    return 0;                       \
+#define NO_WORKSPACE(name, skipped)     \
+  int name(skipped, size_t *size) {     \
+    gpumem_report_once("cuDNN", #name); \
+    *size = 0;                          \
+    return 0;                           \
   }
 NO_WORKSPACE(cudnnGetConvolutionForwardWorkspaceSize, SKIP_6)
 NO_WORKSPACE(cudnnGetConvolutionBackwardDataWorkspaceSize, SKIP_6)
@@ -61,7 +61,9 @@ ONE_ALGORITHM(cudnnFindConvolutionBackwardDataAlgorithmEx, SKIP_8)
 ONE_ALGORITHM(cudnnFindConvolutionBackwardFilterAlgorithmEx, SKIP_8)
 
 /* A kernel seeds the dropout's state, if there is any dropout. */
-int cudnnSetDropoutDescriptor(void *descriptor, void *handle, float dropout) { return dropout ? computed() : 0; }
+int cudnnSetDropoutDescriptor(void *descriptor, void *handle, float dropout) {
+  return dropout ? computed() : 0;
+}
 
 static void *in_real_cudnn(const char *name) {
   void *cudnn = dlopen("libcudnn.so.9", RTLD_LAZY | RTLD_NOLOAD);

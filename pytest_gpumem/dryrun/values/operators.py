@@ -26,6 +26,8 @@ TRAITS = {
     # It doesn't read the argument that it writes.
     "overwrites": """copy_ fill_ zero_ _foreach_(zero|copy)_
         (normal|uniform|random|exponential|cauchy|geometric|log_normal)_""",
+    # It writes its `value`, or else zero.
+    "fills": "fill_ zero_ _foreach_zero_",
     # Half precision is not widened: that would change its result, or be wasted.
     "own_dtype": """copy_ fill_ zero_ equal (eq|ne|lt|le|gt|ge|nextafter|nan_to_num)_? isin
         searchsorted bucketize uniform_ random_ cat index index_select gather _index_put_impl_ index_copy_?

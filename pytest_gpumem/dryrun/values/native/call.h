@@ -36,10 +36,10 @@ struct Running {
   Running* const outer;
   const uint64_t began = memory.now();
   std::vector<BlockRef> read_blocks, written_blocks;
-  Cause cause = nullptr;  // why the CPU can't compute it
+  Cause cause = nullptr; // why the CPU can't compute it
   bool launched = false, has_sparse = false;
-  bool was_answered = false;  // its kernel read something, and was told what the CPU's result would bear out
-  int64_t count = -1;         // the length of a `counted` operator's result
+  bool was_answered = false; // its kernel read something, and was told what the CPU's result would bear out
+  int64_t count = -1;        // the length of a `counted` operator's result
 };
 
 class Call : Running {
@@ -90,6 +90,10 @@ class Call : Running {
 
     IValue* returned = stack->data() + stack->size() - op_.schema().returns().size();
     find_outputs(returned);
+    if (!cause && only_zeroes() && memory.spend(0, {})) {
+      for (const BlockRef& block : written_blocks) memory.clear(block);
+      return;
+    }
     if (!cause) cause = reserve();
     if (!cause) on_host([&] { finish(returned); });
     if (cause) give_up(cause);
@@ -150,10 +154,12 @@ class Call : Running {
     for (size_t i = 0; i < op_.schema().returns().size(); i++)
       if (!op_.schema().returns()[i].alias_info()) flatten(returned[i], returned_);
     for (const Tensor& t : returned_) {
-      if (is_sparse(t) && !cause) cause = memory.cause_from("sparse tensors have no values, in " + traits.name);
+      if (is_sparse(t) && !cause)
+        cause = memory.cause_from("sparse tensors have no values, in " + traits.name);
       add_parts(t, parts);
     }
-    std::copy_if(parts.begin(), parts.end(), std::back_inserter(outputs_), [&](auto& t) { return is_new(t); });
+    std::copy_if(parts.begin(), parts.end(), std::back_inserter(outputs_),
+                 [&](auto& t) { return is_new(t); });
     written_blocks.clear();
     for (const Tensor& t : outputs_) written_blocks.push_back(block_of(t));
   }
@@ -164,16 +170,28 @@ class Call : Running {
     return block && block->allocated_at > began;
   }
 
+  // Whole blocks of zeros, as an optimizer's state, need no bytes.
+  bool only_zeroes() const {
+    if (!traits.fills) return false;
+    IValue value = arguments_.named("value");
+    bool is_zero = value.isNone() || (value.isInt() && !value.toInt()) ||
+                   (value.isDouble() && !value.toDouble() && !std::signbit(value.toDouble()));
+    for (size_t i = 0; i < outputs_.size(); i++)
+      is_zero = is_zero && written_blocks[i] && fills(outputs_[i], *written_blocks[i]);
+    return is_zero;
+  }
+
   Cause reserve() const {
     for (size_t i = 0; i < outputs_.size(); i++)
       if (Cause unknown = why_unwritable(outputs_[i], written_blocks[i], began)) return unknown;
-    if (traits.answers && outputs_.empty()) return nullptr;  // what is known can always be read
-    return memory.spend(work_of(traits, arguments_, inputs_, outputs_), written_blocks) ? nullptr : OVER_BUDGET;
+    if (traits.answers && outputs_.empty()) return nullptr; // what is known can always be read
+    return memory.spend(work_of(traits, arguments_, inputs_, outputs_), written_blocks) ? nullptr
+                                                                                        : OVER_BUDGET;
   }
 
   void give_up(Cause why) {
     for (const BlockRef& block : written_blocks) memory.forget(block, why);
-    if (outer) outer->launched = true;  // it may have a CPU version of its own
+    if (outer) outer->launched = true; // it may have a CPU version of its own
   }
 
   template <typename Step>
@@ -237,7 +255,8 @@ class Call : Running {
     Stack stack{traits.name, list, int64_t(seed_)};
     AsOnANewThread guard;
     reference.callBoxed(&stack);
-    for (const IValue& item : stack[0].toListRef()) results_.push_back(item.isNone() ? IValue(Tensor()) : item);
+    for (const IValue& item : stack[0].toListRef())
+      results_.push_back(item.isNone() ? IValue(Tensor()) : item);
   }
 
   void finish(IValue* returned) {
@@ -267,19 +286,21 @@ class Call : Running {
     }
     if (traits.counted && !returned_.empty())
       TORCH_CHECK(values[0].numel() == returned_[0].numel(), "the CUDA kernel's result has another length");
-    if (traits.answers && !op_.schema().returns().empty() && !returned[0].isTensor()) returned[0] = results_[0];
+    if (traits.answers && !op_.schema().returns().empty() && !returned[0].isTensor())
+      returned[0] = results_[0];
   }
 
   void store_output(const Tensor& whole, const Tensor& whole_value, bool may_adopt) {
     if (!whole.numel()) return;
     TORCH_CHECK(!whole.is_quantized(), "it is quantized");
-    Tensor target = without_nesting(whole), value = whole_value.defined() ? without_nesting(whole_value) : Tensor();
+    Tensor target = without_nesting(whole),
+           value = whole_value.defined() ? without_nesting(whole_value) : Tensor();
     int64_t given = value.defined() ? value.numel() : 0;
     if (given == target.numel()) {
       if (!may_adopt || !adopt(target, value))
         store(target, value.sizes() == target.sizes() ? value : value.reshape(target.sizes()));
     } else if (traits.reference && given && value.dim() == 1 && given < target.numel()) {
-      memory.bytes_to_write(block_of(target));  // a seed for the backward pass, at the start of a buffer
+      memory.bytes_to_write(block_of(target)); // a seed for the backward pass, at the start of a buffer
       host_view(target).view(-1).narrow(0, 0, given).copy_(value);
     } else {
       memory.forget(block_of(target), PRIVATE);
@@ -288,7 +309,7 @@ class Call : Running {
 
   const c10::OperatorHandle& op_;
   const Arguments arguments_;
-  Tensors inputs_, outputs_;  // as parts; the written arguments come first among the outputs
+  Tensors inputs_, outputs_; // as parts; the written arguments come first among the outputs
   size_t written_count_ = 0;
   int64_t input_elements_ = 0;
   Tensors returned_;
@@ -306,11 +327,12 @@ struct Wrapper final : c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
     auto given = c10::ArrayRef<IValue>(*stack).slice(stack->size() - op.schema().arguments().size());
     keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
-    if (traits.factory) {  // as torch's own kernel at this key does
+    if (traits.factory) { // as torch's own kernel at this key does
       Arguments arguments{op.schema(), given.vec()};
-      keys = c10::DispatchKeySet(c10::computeDispatchKey(arguments.named("dtype").toOptional<c10::ScalarType>(),
-                                                         arguments.named("layout").toOptional<c10::Layout>(),
-                                                         arguments.named("device").toOptional<c10::Device>()));
+      keys =
+          c10::DispatchKeySet(c10::computeDispatchKey(arguments.named("dtype").toOptional<c10::ScalarType>(),
+                                                      arguments.named("layout").toOptional<c10::Layout>(),
+                                                      arguments.named("device").toOptional<c10::Device>()));
     }
     bool is_cuda = keys.highestBackendKey() == c10::BackendComponent::CUDABit;
     if (!is_cuda || (Running::current && Running::current->launched)) return op.redispatchBoxed(keys, stack);
@@ -322,4 +344,4 @@ struct Wrapper final : c10::OperatorKernel {
   void (*const before)();
 };
 
-}  // namespace gpumem
+} // namespace gpumem

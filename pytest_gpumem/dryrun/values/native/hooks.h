@@ -79,12 +79,13 @@ inline int read(void* to, const void* from, size_t size) {
   if (cause) return gpumem_read_unknown(cause, size);
   bool is_count = running->count >= 0 && (size == 4 || size == 8);
   if (!is_count && !running->traits.status && !running->traits.answers)
-    return gpumem_read_unknown(memory.cause_from(running->traits.name + " reads it between two kernels"), size);
-  if (is_count) memcpy(to, &running->count, size);  // little-endian
+    return gpumem_read_unknown(memory.cause_from(running->traits.name + " reads it between two kernels"),
+                               size);
+  if (is_count) memcpy(to, &running->count, size); // little-endian
   running->was_answered = true;
   return 0;
 }
 
 inline constexpr gpumem_values all{launch, replay, point_at, write, fill, read};
 
-}  // namespace gpumem::hooks
+} // namespace gpumem::hooks

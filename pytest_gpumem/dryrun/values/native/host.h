@@ -46,4 +46,4 @@ struct AsOnANewThread {
   HiddenFromProfiler no_memory_events;
 };
 
-}  // namespace gpumem
+} // namespace gpumem

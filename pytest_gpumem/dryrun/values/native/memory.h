@@ -44,7 +44,7 @@ struct Account {
   }
 
   const double size;
-  const bool is_compiler;  // its kernels run on tensors of its own
+  const bool is_compiler; // its kernels run on tensors of its own
   double held = 0, worked = 0;
   uint64_t last_foreign_kernel = 0;
 };
@@ -52,7 +52,7 @@ struct Account {
 // Zero, and aligned as torch's own are, so that a result never depends on an address.
 inline c10::Storage zeroed_storage(size_t size) {
   constexpr size_t ALIGNMENT = 64;
-  void* start = calloc(size + ALIGNMENT, 1);  // a large one costs nothing until it is written
+  void* start = calloc(size + ALIGNMENT, 1); // a large one costs nothing until it is written
   TORCH_CHECK(start, "the host has no memory for it");
   void* aligned = reinterpret_cast<void*>((uintptr_t(start) + ALIGNMENT - 1) & ~(ALIGNMENT - 1));
   return {c10::Storage::use_byte_size_t(), size, {aligned, start, free, c10::kCPU}, nullptr, false};
@@ -65,7 +65,7 @@ struct Block {
   uint64_t allocated_at, written_at;
   std::shared_ptr<Account> writer, payer;
   Cause cause = nullptr;
-  c10::Storage host;  // none while it is all zero
+  c10::Storage host; // none while it is all zero
 };
 using BlockRef = std::shared_ptr<Block>;
 
@@ -74,7 +74,7 @@ class Memory {
   // The allocator calls these two under its own lock.
   void allocate(uintptr_t start, size_t size) {
     Guard guard(lock_);
-    for (const BlockRef& block : overlapping(start, size)) release(block->start);  // a graph's pool, rewound
+    for (const BlockRef& block : overlapping(start, size)) release(block->start); // a graph's pool, rewound
     uint64_t now = ++clock_;
     if (size) blocks_[start] = std::make_shared<Block>(Block{start, size, now, now, account_});
   }
@@ -231,7 +231,7 @@ class Memory {
   uint64_t clock_ = 0, last_foreign_kernel_ = 0;
 };
 
-inline Memory& memory = *new Memory;  // never destroyed: tensors are freed as the process ends
+inline Memory& memory = *new Memory; // never destroyed: tensors are freed as the process ends
 
 // Why a value that is about to be used is unknown.
 inline Cause check_known(const BlockRef& block) {
@@ -240,4 +240,4 @@ inline Cause check_known(const BlockRef& block) {
   return cause;
 }
 
-}  // namespace gpumem
+} // namespace gpumem

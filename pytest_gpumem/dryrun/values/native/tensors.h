@@ -91,7 +91,7 @@ inline void store(const Tensor& part, const Tensor& value) {
   Tensor target = host_view(part);
   if (!value.is_alias_of(target)) {
     target.copy_(value);
-  } else if (!value.is_set_to(target)) {  // the CPU kernel chose other strides
+  } else if (!value.is_set_to(target)) { // the CPU kernel chose other strides
     target.copy_(value.clone());
   }
 }
@@ -113,4 +113,4 @@ inline c10::ScalarType widened(c10::ScalarType type) {
   return type == c10::kComplexHalf ? c10::kComplexFloat : type;
 }
 
-}  // namespace gpumem
+} // namespace gpumem

@@ -21,10 +21,10 @@ struct Traits {
   const bool cpu_kernel = has("cpu_kernel"), reference = has("reference"), factory = has("factory"),
              random = has("random"), answers = has("answers"), counted = has("counted"),
              status = has("status"), checks = has("checks"), overwrites = has("overwrites"),
-             own_dtype = has("own_dtype"), running_stats = has("running_stats"),
-             skips_private = has("skips_private"), product = has("product"),
-             convolution = has("convolution"), attention = has("attention"), cubic = has("cubic"),
-             pairs = has("pairs"), recurrent = has("recurrent");
+             fills = has("fills"), own_dtype = has("own_dtype"), running_stats = has("running_stats"),
+             skips_private = has("skips_private"), product = has("product"), convolution = has("convolution"),
+             attention = has("attention"), cubic = has("cubic"), pairs = has("pairs"),
+             recurrent = has("recurrent");
 };
 
 struct Arguments {
@@ -51,14 +51,16 @@ inline double work_of(const Traits& traits, const Arguments& arguments, const Te
   const Tensor &first = inputs[0], &result = outputs[0];
   auto last_size = [](const Tensor& t) { return double(t.dim() ? t.size(-1) : 1); };
 
-  if (traits.product && sizes.size() >= 3) {  // the three matrices are m x k, k x n and m x n
+  if (traits.product && sizes.size() >= 3) { // the three matrices are m x k, k x n and m x n
     std::sort(sizes.rbegin(), sizes.rend());
     work += 2 * std::sqrt(sizes[0] * sizes[1] * sizes[2] / (result.dim() == 3 ? result.size(0) : 1));
   } else if (traits.convolution) {
     auto positions = [](const Tensor& t) { return double(t.numel()) / (t.dim() > 1 ? t.size(1) : 1); };
     const Tensor& other = arguments.named("grad_output").isTensor() ? inputs[1] : result;
     work += 2 * arguments.named("weight").toTensor().numel() * std::min(positions(first), positions(other));
-  } else if (traits.attention && !arguments.named("query").toTensor().is_nested()) {  // its reference keeps a few matrices of scores
+  } else if (traits.attention && !arguments.named("query")
+                                      .toTensor()
+                                      .is_nested()) { // its reference keeps a few matrices of scores
     Tensor query = arguments.named("query").toTensor(), key = arguments.named("key").toTensor();
     work += query.numel() / last_size(query) * key.size(-2) * (4 * last_size(query) + 16 * WORK_PER_BYTE);
   } else if (traits.cubic && first.dim() >= 2) {
@@ -73,4 +75,4 @@ inline double work_of(const Traits& traits, const Arguments& arguments, const Te
   return work;
 }
 
-}  // namespace gpumem
+} // namespace gpumem

@@ -54,7 +54,7 @@ TORCH_LIBRARY_FRAGMENT(gpumem, m) {
 
 thread_local std::vector<std::unique_ptr<AsOnANewThread>> hidden;
 
-}  // namespace
+} // namespace
 
 extern "C" {
 
@@ -105,4 +105,4 @@ int64_t gpumem_begin_compiled() {
 void gpumem_end_compiled() { delete Running::current; }
 }
 
-}  // namespace gpumem
+} // namespace gpumem
