@@ -11,11 +11,21 @@ from pytest_gpumem import stdlib  # noqa: F401 (bound now, before any test's moc
 if TYPE_CHECKING:
     from pytest_gpumem.analysis.figures import Figures
     from pytest_gpumem.errors import GpumemError
+    from pytest_gpumem.measuring.largest import largest
     from pytest_gpumem.measuring.measurement import Measurement, measure
     from pytest_gpumem.measuring.recorded import RecordedTrace, load
     from pytest_gpumem.plugin.fixture import GpumemFixture
 
-__all__ = ["Figures", "GpumemError", "GpumemFixture", "Measurement", "RecordedTrace", "load", "measure"]
+__all__ = [
+    "Figures",
+    "GpumemError",
+    "GpumemFixture",
+    "Measurement",
+    "RecordedTrace",
+    "largest",
+    "load",
+    "measure",
+]
 
 # Imported on first use, because pytest imports this package in every run.
 _MODULES = {
@@ -24,6 +34,7 @@ _MODULES = {
     "GpumemFixture": "plugin.fixture",
     "Measurement": "measuring.measurement",
     "RecordedTrace": "measuring.recorded",
+    "largest": "measuring.largest",
     "load": "measuring.recorded",
     "measure": "measuring.measurement",
 }

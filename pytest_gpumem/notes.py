@@ -21,6 +21,9 @@ NoteKind = Literal[
     "site-limit",
     "partial-operators",
     "garbage",
+    "graph-pools-kept",
+    "pinned-grew",
+    "no-footprint",
     "trace-file",
     # What a dry run can't know.
     "not-modelled",

@@ -4,7 +4,7 @@ Memory events are columns, not objects: a test can make millions of them.
 Times are microseconds on one clock for the whole trace, from any origin.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -40,6 +40,30 @@ class OutOfMemory(NamedTuple):
     stack: Stack = ()
 
 
+class Emptying(NamedTuple):
+    """After `position` events, the free segments of a graph's pool were released. Pool 0 is the usual one."""
+
+    position: int
+    pool: int = 0
+
+
+class AllocatorSettings(NamedTuple):
+    expandable: bool = False
+    max_split_size: int | None = None
+
+    @classmethod
+    def from_snapshot(cls, settings: Mapping[str, object]) -> "AllocatorSettings":
+        size = settings.get("max_split_size")
+        return cls(
+            settings.get("expandable_segments") is True, size if isinstance(size, int) and size > 0 else None
+        )
+
+
+def pool_number(pool_id: Sequence[int] | None) -> int:
+    """One number for torch's pair, and 0 for the allocator's own pool."""
+    return pool_id[0] << 32 | pool_id[1] if pool_id else 0
+
+
 @dataclass
 class MemoryLog:
     """One device's allocations and frees, in true order. A column that the source lacks is None."""
@@ -61,6 +85,13 @@ class MemoryLog:
     reserved_levels: Sequence[int] | None = None
     """The pool's size after each reservation, where the source keeps count."""
     out_of_memory: list[OutOfMemory] = field(default_factory=list)
+    streams: Sequence[int] | None = None
+    graph_pools: dict[int, int] = field(default_factory=dict)
+    """The pool of each allocation that is in a graph's."""
+    graph_reservations: list[Reservation] = field(default_factory=list)
+    """Those of `reservations` that are for graphs' pools."""
+    emptyings: list[Emptying] = field(default_factory=list)
+    settings: AllocatorSettings = field(default_factory=AllocatorSettings)
     unknown_because: str | None = None
     """Set when the events can't give figures, which are then unknown and not 0."""
 

@@ -22,6 +22,7 @@ class Totals:
     earlier_freed: Size | None = None
     earlier_freed_count: Size | None = None
     workspace: Size | None = None
+    reserved_peak: Size | None = None
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ TOTALS = tuple(figure.name for figure in fields(Totals))
 
 
 def combine(devices: Collection[Totals] | None) -> Totals:
-    """The highest peak, and the sum of each other figure. With no devices all are 0; with None, unknown."""
+    """The highest peaks, and the sum of each other figure. With no devices all are 0; with None, unknown."""
     if devices is None:
         return Totals()
     if len(devices) == 1:
@@ -46,5 +47,5 @@ def combine(devices: Collection[Totals] | None) -> Totals:
     for name in TOTALS:
         values = [getattr(figures, name) for figures in devices]
         if None not in values:
-            combined[name] = max(values, default=0) if name == "peak" else sum(values)
+            combined[name] = max(values, default=0) if name.endswith("peak") else sum(values)
     return Totals(**combined)

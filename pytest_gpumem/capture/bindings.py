@@ -50,6 +50,9 @@ class _Calls:
     caching_is_on = _name("optional", "_C._cuda_cudaCachingAllocator_is_enabled")
     switch_caching = _name("optional", "_C._cuda_cudaCachingAllocator_enable")
     memory_stats = _name("cuda", "_C._cuda_memoryStats")
+    pinned_stats = _name("optional", "_C._cuda_hostMemoryStats")
+    reset_pinned_peak = _name("optional", "_C._cuda_resetPeakHostMemoryStats")
+    empty_cache = _name("cuda", "_C._cuda_emptyCache")
     snapshot = _name("cuda", "_C._cuda_memorySnapshot")
     history_is_on = _name("cuda", "_C._cuda_isHistoryEnabled")
     switch_history = _name("cuda", "_C._cuda_record_memory_history")
@@ -101,6 +104,7 @@ calls = _Calls()
 PATCHES = {
     "backward": ["torch.autograd._engine_run_backward"],
     "workspace clear": ["torch._C._cuda_clearCublasWorkspaces"],
+    "cache emptied": ["torch._C._cuda_emptyCache", "torch._C._accelerator_emptyCache"],
     "graph capture": ["torch.cuda.CUDAGraph.capture_begin"],
     "history switch": ["torch._C._cuda_record_memory_history", "torch._C._cuda_record_memory_history_legacy"],
     "caching switch": ["torch._C._cuda_cudaCachingAllocator_enable"],

@@ -60,6 +60,16 @@ class RecordOptions(NamedTuple):
     operators_folder: str | None = None
     """Asks for operators. The profiler gives them only as a file, which it briefly puts here."""
     device_activity: bool = False
+    only_frees: bool = False
+    """For the time between measurements."""
+
+
+class Pinned(NamedTuple):
+    """Page-locked host memory in use."""
+
+    now: int = 0
+    highest: int = 0
+    ever: int = 0
 
 
 class Recorder(ABC):
@@ -108,6 +118,17 @@ class Recorder(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def pinned(self) -> Pinned | None:
+        """None where torch can't tell."""
+        return None
+
+    def workspace_size(self) -> int | None:
+        """Of one for cuBLAS. None off CUDA."""
+        return None
+
+    def empty_cache(self) -> None:  # noqa: B027 (only CUDA has one)
+        pass
 
     def note(self, note: Note) -> None:
         if note not in self.notes:

@@ -1,4 +1,7 @@
-"""Hand out the one recording of each kind, so that measurements nest."""
+"""Hand out the one recording of each kind, so that measurements nest.
+
+While allocations are followed, a recording of only frees fills the time between the others.
+"""
 
 import os
 from contextlib import suppress
@@ -9,6 +12,7 @@ from pytest_gpumem.capture.cpu import threads
 from pytest_gpumem.capture.cpu.recorder import CpuRecorder
 from pytest_gpumem.capture.cuda.allocator import the_allocator
 from pytest_gpumem.capture.cuda.recorder import CudaRecorder
+from pytest_gpumem.capture.following import Followed
 from pytest_gpumem.capture.recorder import (
     TORCH_ERRORS,
     DeviceKind,
@@ -17,11 +21,15 @@ from pytest_gpumem.capture.recorder import (
     RecordOptions,
     unusable_torch,
 )
+from pytest_gpumem.notes import Note
 from pytest_gpumem.trace import Trace
 
 _UNUSABLE = (bindings.MissingCall, ImportError, *TORCH_ERRORS)
 
+_NOT_RECORDED = Note("unseen-frees", "a test that is not measured ran while it was alive")
+
 _active: dict[DeviceKind, Recorder] = {}
+_followed: dict[DeviceKind, list[Followed]] = {"cuda": [], "cpu": []}
 
 
 class _NoRecorder(Recorder):
@@ -59,15 +67,16 @@ def _prepare(kind: DeviceKind, options: RecordOptions) -> None:
 
 
 def active_kind() -> DeviceKind | None:
-    return next(iter(_active), None)
+    return next((kind for kind, recorder in _active.items() if recorder.users), None)
 
 
 def join(kind: DeviceKind, options: RecordOptions) -> Recorder:
     """The recording in progress, or a new one. Each call needs a `leave`."""
     recorder = _active.get(kind)
-    if recorder is None:
-        if not _active and stdlib.gc_is_enabled():
+    if recorder is None or not recorder.users:
+        if active_kind() is None and stdlib.gc_is_enabled():
             stdlib.collect(1)  # so that collections fall at the same points whatever ran before
+        _close(kind)
         recorder = _active[kind] = _start(kind, options)
         stdlib.gc_callbacks.append(recorder.on_collection)
     elif options.every_site:
@@ -79,6 +88,53 @@ def join(kind: DeviceKind, options: RecordOptions) -> Recorder:
 def leave(recorder: Recorder) -> None:
     recorder.users -= 1
     for kind in [kind for kind, active in _active.items() if active is recorder and not recorder.users]:
+        _close(kind)
+        if _needs_frees(kind):
+            _active[kind] = _start(kind, RecordOptions(recorder.options.is_users, only_frees=True))
+            _active[kind].stop_detail()
+
+
+def follow(followed: Followed) -> None:
+    """From inside the recording that saw them allocated."""
+    for kind in (kind for kind, recorder in _active.items() if recorder is followed.recorder):
+        _followed[kind].append(followed)
+
+
+def stop_following(followed: Followed) -> None:
+    for kind, all_followed in _followed.items():
+        all_followed[:] = (each for each in all_followed if each is not followed)
+        if kind in _active and not _active[kind].users and not _needs_frees(kind):
+            _close(kind)
+
+
+def catch_up() -> None:
+    """Bring all that is followed up to now."""
+    for kind, recorder in _active.items():
+        _catch_up(kind, recorder)
+
+
+def stop_between_measurements() -> None:
+    """For a test that is to be left alone."""
+    for kind in [kind for kind, recorder in _active.items() if not recorder.users]:
+        _close(kind)
+        for followed in _followed[kind]:
+            followed.missed = followed.missed or _NOT_RECORDED
+
+
+def _needs_frees(kind: DeviceKind) -> bool:
+    return any(followed and not followed.missed for followed in _followed[kind])
+
+
+def _catch_up(kind: DeviceKind, recorder: Recorder) -> None:
+    if _needs_frees(kind):
+        recorder.read()
+        for followed in _followed[kind]:
+            followed.catch_up(recorder)
+
+
+def _close(kind: DeviceKind) -> None:
+    if kind in _active:
+        _catch_up(kind, _active[kind])
         _forget(kind).close()
 
 
@@ -102,6 +158,7 @@ def _forget(kind: DeviceKind) -> Recorder:
 def _forget_all() -> None:
     for kind in list(_active):
         _forget(kind)
+        _followed[kind].clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -6,15 +6,15 @@ import signal
 import sys
 
 from pytest_gpumem import dryrun
-from pytest_gpumem.dryrun import values
+from pytest_gpumem.dryrun import summary, values
 from pytest_gpumem.errors import GpumemError
 from pytest_gpumem.sizes import format_size, parse_size
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    summary = "run a command that uses CUDA torch with no GPU"
+    text = "run a command that uses CUDA torch with no GPU"
     parser = commands.add_parser(
-        "dry-run", help=summary, description=summary, usage="%(prog)s GPU [--values=SIZE] -- COMMAND..."
+        "dry-run", help=text, description=text, usage="%(prog)s GPU [--values=SIZE] -- COMMAND..."
     )
     parser.add_argument("gpu", metavar="GPU", help="such as l4, a100 or h100, or h100x2 for two")
     _add_options(parser)
@@ -48,6 +48,7 @@ def run(args: argparse.Namespace) -> int:
             f"No command to run. Write: pytest-gpumem dry-run {machine.name} -- python train.py"
         )
     environment = dryrun.child_environment(machine, None if args.values is None else parse_size(args.values))
+    environment[summary.VARIABLE] = "1"
     budget, lack = int(environment[values.BUDGET_VARIABLE]), environment[values.LACK_VARIABLE]
     computed = f"values are computed within {format_size(budget)}." if budget else "nothing is computed."
     print(f"gpumem: dry run of {machine.name}: memory is counted, and {computed}", file=sys.stderr)

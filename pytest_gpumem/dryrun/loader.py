@@ -5,10 +5,11 @@ import ctypes
 import os
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
-from pytest_gpumem.dryrun import values
+from pytest_gpumem.dryrun import summary, values
+from pytest_gpumem.dryrun.after_import import after_import
 from pytest_gpumem.dryrun.machines import Machine, parse_machine
 from pytest_gpumem.errors import GpumemError
 
@@ -69,8 +70,10 @@ def activate(machine: Machine, budget: int | None = None) -> None:
 
 def resume() -> None:
     """For each Python that inherits a dry run. pytest_gpumem.pth calls this."""
-    if active() is not None:
+    if (machine := active()) is not None:
         values.start_with_torch()
+        if os.environ.get(summary.VARIABLE):
+            after_import("torch", partial(summary.print_at_exit, machine))
 
 
 def child_environment(machine: Machine, budget: int | None = None) -> dict[str, str]:

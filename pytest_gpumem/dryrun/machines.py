@@ -9,6 +9,8 @@ from pathlib import Path
 from pytest_gpumem.errors import GpumemError, suggest
 
 MAX_COUNT = 16  # MAX_DEVICES in runtime/runtime.h
+CONTEXT_SIZE = 426 << 20
+"""An estimate for any card: the larger of the two public figures, which is an RTX 6000 Ada's."""
 
 
 @dataclass(frozen=True)

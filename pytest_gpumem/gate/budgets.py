@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from pytest_gpumem.errors import GpumemError, suggest
-from pytest_gpumem.measuring.arguments import parse_globs
+from pytest_gpumem.measuring.arguments import Capacity, parse_capacity, parse_globs
 from pytest_gpumem.sizes import NUMBER, parse_size
 
 _PLUS = re.compile(r"(?<![eE])\+")
@@ -50,6 +50,7 @@ class Limits(NamedTuple):
     max_leak: int | None = None
     tolerance: Tolerance = DEFAULT_TOLERANCE
     ignore: tuple[str, ...] = ()
+    fits: Capacity | None = None
 
 
 def parse_keywords(keywords: Mapping[str, object]) -> dict[str, Any]:
@@ -57,6 +58,7 @@ def parse_keywords(keywords: Mapping[str, object]) -> dict[str, Any]:
     parsers = {
         "max_peak": parse_size,
         "max_leak": parse_size,
+        "fits": parse_capacity,
         "tolerance": parse_tolerance,
         "ignore": parse_globs,
     }
@@ -65,7 +67,9 @@ def parse_keywords(keywords: Mapping[str, object]) -> dict[str, Any]:
         if keyword not in parsers:
             raise GpumemError(f"unknown keyword {keyword!r}. {suggest(keyword, parsers)}")
         try:
-            parsed[keyword] = None if value is None and keyword.startswith("max") else parsers[keyword](value)
+            parsed[keyword] = (
+                None if value is None and keyword.startswith(("max", "fits")) else parsers[keyword](value)
+            )
         except GpumemError as error:
             raise GpumemError(f"{keyword}: {error}") from None
     return parsed

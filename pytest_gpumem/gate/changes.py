@@ -5,8 +5,18 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from pytest_gpumem.gate.budgets import parse_tolerance
-from pytest_gpumem.gate.comparison import Comparison, compare, index_of, is_blind, match_devices, used_devices
-from pytest_gpumem.gate.results import DeviceEntry, Entry, Peak, Result
+from pytest_gpumem.gate.comparison import (
+    NOTABLE_PINNED,
+    Comparison,
+    compare,
+    has_more_pinned,
+    index_of,
+    is_blind,
+    lacks_figures,
+    match_devices,
+    used_devices,
+)
+from pytest_gpumem.gate.results import DeviceEntry, Entry, FixtureEntry, Peak, Result
 
 
 def recordable(results: Iterable[Result]) -> list[Result]:
@@ -21,15 +31,19 @@ def recordable(results: Iterable[Result]) -> list[Result]:
 def updated(result: Result, stored: Entry | None) -> Entry | None:
     """The new entry, or None to leave things as they are."""
     if stored is None:
-        return _entry(result) if result.allocations != 0 else None
+        return _entry(result) if result.allocations != 0 or result.fixtures else None
     if is_blind(result.measured(), stored):
         return None
     entry = _entry(result)
+    for name, fixture in entry.fixtures.items():
+        if fixture.unreleased is None and name in stored.fixtures:
+            fixture.unreleased = stored.fixtures[name].unreleased
     moved = any(each.regressed or each.improved for each in _compare(result, stored))
     learnt = (stored.unreleased is None and entry.unreleased is not None) or (
         entry.device_indices and not stored.device_indices
     )
-    learnt = learnt or entry.read_unknown != stored.read_unknown
+    learnt = learnt or entry.read_unknown != stored.read_unknown or lacks_figures(result.measured(), stored)
+    learnt = learnt or entry.garbage > stored.garbage or has_more_pinned(result.measured(), stored)
     return entry if moved or learnt or entry.regions.keys() != stored.regions.keys() else None
 
 
@@ -51,11 +65,20 @@ def ratcheted(result: Result, stored: Entry | None) -> Entry | None:
         peak=min(entry.peak, stored.peak),
         unreleased=_lower(entry.unreleased, stored.unreleased),
         regions=stored.regions | lowered,
+        reserved_peak=_lower(entry.reserved_peak, stored.reserved_peak),
+        pinned=_lower(entry.pinned, stored.pinned),
+        fixtures=stored.fixtures
+        | {name: _lowered(now, stored.fixtures.get(name, now)) for name, now in entry.fixtures.items()},
         devices=[
             DeviceEntry(min(now.peak, (was or now).peak), _lower(now.unreleased, (was or now).unreleased))
             for now, was in zip(entry.devices, before, strict=False)
         ],
     )
+
+
+def _lowered(now: FixtureEntry, was: FixtureEntry) -> FixtureEntry:
+    unreleased = _lower(now.unreleased, was.unreleased)
+    return FixtureEntry(min(now.peak, was.peak), min(now.held, was.held), unreleased, now.garbage)
 
 
 def _compare(result: Result, stored: Entry) -> Iterable[Comparison]:
@@ -80,4 +103,11 @@ def _entry(result: Result) -> Entry:
         devices=devices if len(devices) > 1 else [],
         device_indices=[] if indices == list(range(len(indices))) else indices,
         read_unknown=result.read_unknown,
+        reserved_peak=result.reserved_peak or None,
+        pinned=result.pinned if (result.pinned or 0) >= NOTABLE_PINNED else None,
+        garbage=result.garbage,
+        fixtures={
+            name: FixtureEntry(each.peak or 0, each.held or 0, each.unreleased, each.garbage)
+            for name, each in result.fixtures.items()
+        },
     )

@@ -1,17 +1,26 @@
 """The one way from what was measured to a verdict, for tests and for trace files."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, get_args
 
 from pytest_gpumem.gate.budgets import DEFAULT_TOLERANCE, Tolerance
-from pytest_gpumem.gate.comparison import compare, found_nothing, index_of, is_blind, used_devices
-from pytest_gpumem.gate.results import Budgets, Entry, Problem, Status, Violation
-from pytest_gpumem.measuring.measured import FIGURES, Figure, Measured
+from pytest_gpumem.gate.comparison import (
+    Comparison,
+    compare,
+    compare_fixture,
+    found_nothing,
+    has_more_pinned,
+    index_of,
+    is_blind,
+    used_devices,
+)
+from pytest_gpumem.gate.results import Budgets, Entry, FixtureEntry, Problem, Status, Violation
+from pytest_gpumem.gate.trends import problems_of
+from pytest_gpumem.measuring.measured import FIGURES, Blame, Figure, Measured, Segments
 from pytest_gpumem.notes import Note
 from pytest_gpumem.sizes import format_size
 
 _URGENCY = get_args(Status)
-_SHOWN_ROUNDS = 10
 _ELSEWHERE = "did its work run somewhere else?"
 
 
@@ -39,6 +48,8 @@ class Reference(NamedTuple):
     objections: tuple[str, ...] = ()
     """The caller's own reasons for not vouching for the test."""
     is_known_unmeasurable: bool = False
+    ended_fixtures: Mapping[str, FixtureEntry] = {}
+    """Their baselines, from the entries of the tests that used them."""
 
 
 class Verdict(NamedTuple):
@@ -95,18 +106,8 @@ def _out_of_memory(measured: Measured, reference: Reference) -> Iterator[Finding
 
 
 def _growth(measured: Measured, reference: Reference) -> Iterator[Finding]:
-    """One round may grow, as when a cache fills."""
-    for growth in measured.growth:
-        rounds = growth.rounds
-        if growth.unknown_because:
-            why = "; ".join(note.text for note in growth.unknown_because)
-            yield Problem("unmeasured", f"growth could not be judged ({why})")
-        elif sum(map(bool, rounds)) >= min(2, len(rounds)):
-            sizes = [format_size(size, signed=True) for size in rounds[:_SHOWN_ROUNDS]]
-            shown = ", ".join(sizes + ["..."] * (len(rounds) > _SHOWN_ROUNDS))
-            lines = (f"{site.path}:{at.line}" for site in growth.sites for at in site.lines)
-            text = f"memory grew with each step: {shown} in {len(rounds)} rounds."
-            yield Problem("growing", text, place=next(lines, None), sites=growth.sites)
+    for trend in measured.growth:
+        yield from problems_of(trend)
 
 
 def _budgets(measured: Measured, reference: Reference) -> Iterator[Finding]:
@@ -123,28 +124,87 @@ def _budgets(measured: Measured, reference: Reference) -> Iterator[Finding]:
             yield Violation("peak", limit, actual, highest, name, sites=region.sites_on(highest, "peak"))
 
 
+def _fits(measured: Measured, reference: Reference) -> Iterator[Finding]:
+    limit, parts = reference.budgets.fits, measured.footprint
+    if limit is None or measured.ending == "failed" or measured.total.peak is None:
+        return
+    if parts is None:
+        why = "it needs CUDA or a dry run, a marker that is there at collection, and its fixtures measured"
+        yield Note("no-footprint", f"its footprint is unknown: {why}")
+        if not reference.policy.warn:
+            yield Problem("unmeasured", "this test has a budget, and its footprint is unknown")
+    elif parts.total > limit:
+        held = [(each.held_on.get(parts.device or "", 0), name) for name, each in measured.fixtures.items()]
+        largest = ", ".join(f"{name} {format_size(size)}" for size, name in sorted(held, reverse=True)[:3])
+        items = [
+            (parts.fixtures, f"fixtures{': ' * bool(largest)}{largest}"),
+            (parts.body, "the body's peak"),
+            (parts.waste, "reserved beyond that"),
+            (parts.workspaces, "cuBLAS's workspaces: an estimate, for two threads"),
+            (parts.context, "CUDA's context: an estimate, from a public figure for an RTX 6000 Ada"),
+        ]
+        details = [f"{format_size(size):>10}  {text}" for size, text in items]
+        if (segments := measured.segments.get(parts.device or "")) and parts.waste * 10 > parts.total:
+            details += segments.explanation
+        sites = measured.sites_on(parts.device, "peak")
+        yield Violation("footprint", limit, parts.total, parts.device, sites=sites, details=details)
+
+
 def _baseline(measured: Measured, reference: Reference) -> Iterator[Finding]:
     baseline, policy, budgets = reference.baseline, reference.policy, reference.budgets
     if baseline is None:
-        if policy.uses_baselines and measured.total.allocations and measured.ending == "completed":
+        allocates = measured.total.allocations or any(each.peak for each in measured.fixtures.values())
+        if policy.uses_baselines and allocates and measured.ending == "completed":
             yield "new"
-            if budgets == Budgets() and not (policy.update or policy.ratchet):
+            if measured.total.allocations and budgets == Budgets() and not (policy.update or policy.ratchet):
                 text = "this test allocates, and has neither a baseline nor a budget"
                 yield from _under_strict(reference, text, status="no-baseline")
         return
     if measured.ending == "unmeasurable":  # it may have taken a path that a GPU would not
         return
-    for each in compare(measured, baseline, reference.tolerance):
-        if each.regressed:
-            part = measured if each.region is None else measured.regions[each.region]
-            limit, sites = each.baseline + each.allowance, part.sites_on(each.device, each.figure)
-            yield Violation(each.figure, limit, each.actual, each.device, each.region, each.baseline, sites)
-        elif each.improved:
-            yield "improved"
+    yield from _changes(measured, list(compare(measured, baseline, reference.tolerance)))
+    if has_more_pinned(measured, baseline):
+        was = format_size(baseline.pinned) if baseline.pinned else "less than 1 MiB"
+        yield Note("pinned-grew", f"held {format_size(measured.pinned)} of pinned host memory, up from {was}")
     used = list(used_devices(measured))
     if used and not set(baseline.device_indices) <= set(map(index_of, used)):
         was = ", ".join(f"cuda:{index}" for index in baseline.device_indices)
         yield Note("other-device", f"ran on {', '.join(used)}, and its baseline is from {was}")
+
+
+def _ended_fixtures(measured: Measured, reference: Reference) -> Iterator[Finding]:
+    for name, baseline in reference.ended_fixtures.items():
+        fixture = measured.ended_fixtures[name]
+        for each in compare_fixture(name, fixture, baseline, reference.tolerance):
+            if each.figure == "unreleased" and each.regressed:
+                yield _violation(each, fixture.sites.get(each.figure, []))
+
+
+def _changes(measured: Measured, comparisons: list[Comparison]) -> Iterator[Finding]:
+    """A figure that only follows from another's rise is left out."""
+    risen = {(each.figure, each.fixture, each.region) for each in comparisons if each.regressed}
+    for each in comparisons:
+        if each.improved:
+            yield "improved"
+        elif not each.regressed:
+            continue
+        elif each.fixture is not None:
+            if each.figure != "peak" or ("held", each.fixture, None) not in risen:
+                yield _violation(each, measured.fixtures[each.fixture].sites.get(each.figure, []))
+        elif each.figure != "reserved_peak":
+            part = measured if each.region is None else measured.regions[each.region]
+            yield _violation(each, part.sites_on(each.device, each.figure))
+        elif ("peak", None, None) not in risen:
+            segments = measured.segments.get(each.device or "", Segments([], []))
+            yield _violation(each, segments.sites, segments.explanation)
+
+
+def _violation(each: Comparison, sites: list[Blame], details: Sequence[str] = ()) -> Violation:
+    limit = each.baseline + each.allowance
+    where = each.device, each.region
+    return Violation(
+        each.figure, limit, each.actual, *where, each.baseline, sites, each.fixture, list(details)
+    )
 
 
 def _unknown_figures(measured: Measured, reference: Reference) -> Iterator[Finding]:
@@ -183,6 +243,9 @@ def _unused_budgets(measured: Measured, reference: Reference) -> Iterator[Findin
     ]
     if measured.total.allocations == 0 and "max_peak" in reference.marked:
         idle = [""]
+    if reference.budgets.fits is not None and measured.footprint is not None and not measured.footprint.total:
+        yield Note("unused-peak-budget", f"has a fits budget and {nothing}; {_ELSEWHERE}")
+        yield from _under_strict(reference, "this test has a fits budget and allocated nothing")
     for what in idle:
         yield Note("unused-peak-budget", f"{what}has a max_peak and {nothing}; {_ELSEWHERE}")
         yield from _under_strict(reference, f"{what or 'this test '}has a max_peak and allocated nothing")
@@ -225,7 +288,9 @@ CHECKS: tuple[Check, ...] = (
     _out_of_memory,
     _growth,
     _budgets,
+    _fits,
     _baseline,
+    _ended_fixtures,
     _objections,
     _unknown_figures,
     _unused_budgets,

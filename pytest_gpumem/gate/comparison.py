@@ -6,11 +6,17 @@ from typing import NamedTuple
 
 from pytest_gpumem.analysis.figures import Figures
 from pytest_gpumem.analysis.gated_devices import in_order
+from pytest_gpumem.analysis.reserving import SEGMENT_NOISE
 from pytest_gpumem.gate.budgets import Tolerance
-from pytest_gpumem.gate.results import DeviceEntry, Entry
-from pytest_gpumem.measuring.measured import FIGURES, Figure, Measured
+from pytest_gpumem.gate.results import DeviceEntry, Entry, FixtureEntry
+from pytest_gpumem.measuring.measured import FIGURES, Figure, FixtureFigures, Measured
+
+NOTABLE_PINNED = 1 << 20
+"""Any read of a value pins a few bytes."""
 
 _UNUSED = DeviceEntry(0, 0)
+_FIXTURE_FIGURES: tuple[Figure, ...] = ("held", "peak", "unreleased")
+_RESERVED_SHARE = 10  # a size that differs within tolerance can fit other holes
 
 
 class Comparison(NamedTuple):
@@ -20,6 +26,7 @@ class Comparison(NamedTuple):
     allowance: int
     device: str | None = None
     region: str | None = None
+    fixture: str | None = None
 
     @property
     def regressed(self) -> bool:
@@ -59,11 +66,46 @@ def compare(measured: Measured, baseline: Entry, tolerance: Tolerance) -> Iterat
             actual = getattr(_UNUSED if name is None else devices[name], figure)
             was = getattr(before or _UNUSED, figure)
             if actual is not None and was is not None:
-                yield Comparison(figure, actual, was, tolerance.allowance(was), name or None)
+                doubt = baseline.garbage if figure == "peak" else 0
+                yield Comparison(figure, actual, was, tolerance.allowance(was) + doubt, name or None)
     for name, region in measured.regions.items():
         actual, was = region.total.peak, baseline.regions[name].peak if name in baseline.regions else None
         if actual is not None and was is not None:
-            yield Comparison("peak", actual, was, tolerance.allowance(was), region.highest_device, name)
+            allowance = tolerance.allowance(was) + baseline.garbage
+            yield Comparison("peak", actual, was, allowance, region.highest_device, name)
+    actual, was = measured.total.reserved_peak, baseline.reserved_peak
+    if actual is not None and was is not None:
+        highest = max(devices, key=lambda name: devices[name].reserved_peak or 0, default=None)
+        allowance = tolerance.allowance(was) + baseline.garbage + was // _RESERVED_SHARE + SEGMENT_NOISE
+        yield Comparison("reserved_peak", actual, was, allowance, highest or None)
+    for name, fixture in measured.fixtures.items():
+        if name in baseline.fixtures:
+            yield from compare_fixture(name, fixture, baseline.fixtures[name], tolerance)
+
+
+def compare_fixture(
+    name: str, fixture: FixtureFigures, baseline: FixtureEntry, tolerance: Tolerance
+) -> Iterator[Comparison]:
+    for figure in _FIXTURE_FIGURES:
+        actual, was = getattr(fixture, figure), getattr(baseline, figure)
+        if actual is not None and was is not None:
+            doubt = 0 if figure == "unreleased" else baseline.garbage
+            yield Comparison(figure, actual, was, tolerance.allowance(was) + doubt, fixture=name)
+
+
+def has_more_pinned(measured: Measured, baseline: Entry) -> bool:
+    """A baseline with no `reserved_peak` is from before pinned memory was measured."""
+    was = baseline.pinned or 0
+    return baseline.reserved_peak is not None and (measured.pinned or 0) >= was + was // 10 + NOTABLE_PINNED
+
+
+def lacks_figures(measured: Measured, baseline: Entry) -> bool:
+    """Whether the baseline leaves something ungated that was measured."""
+    stored = baseline.fixtures
+    return bool(measured.total.reserved_peak and baseline.reserved_peak is None) or any(
+        name not in stored or (stored[name].unreleased is None and fixture.unreleased is not None)
+        for name, fixture in measured.fixtures.items()
+    )
 
 
 def found_nothing(measured: Measured, baseline: Entry) -> list[str]:

@@ -1,11 +1,14 @@
-"""Likely causes of a violation."""
+"""Likely causes of a violation, and what a run's baselines leave ungated."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 from msgspec.json import encode
 
 from pytest_gpumem.gate.baselines.reading import Origin
-from pytest_gpumem.gate.results import Run, Violation
+from pytest_gpumem.gate.budgets import DEFAULT_TOLERANCE, parse_tolerance
+from pytest_gpumem.gate.comparison import compare, lacks_figures
+from pytest_gpumem.gate.results import Result, Run, Violation
 from pytest_gpumem.measuring.measured import Holder
 
 _SIGNS_OF_A_LEAK = frozenset({"graph", "hook", "exception", "view", "key", "cached-object"})
@@ -37,6 +40,13 @@ def find_hints(
             hints.append(f"The baseline {cause}, so the test may have taken another path then.")
     if drew_unseeded:
         hints.append("The test drew random numbers. If they decide its shapes, add --gpumem-seed=0.")
+    wide = (holder.path or "" for holder in holders if "-scoped fixture " in (holder.path or ""))
+    if (path := next(wide, None)) and not any(violation.fixture for violation in violations):
+        fixture = "".join(takewhile(lambda letter: letter not in ".[,", path))
+        hints.append(
+            f"This memory stays in {fixture}, so the first test that needs it pays, and which one fails "
+            "depends on their order. If it is shared state, as an optimizer's, make it in the fixture."
+        )
     test_function = "::" + name.partition("[")[0].rpartition("::")[2]
     caches = [encode(holder.site).decode() for holder in holders if not holder.site.endswith(test_function)]
     if caches and all(_looks_like_cache(holder, violations) for holder in holders):
@@ -45,6 +55,23 @@ def find_hints(
             f"Leave it out with:\n@pytest.mark.gpumem(ignore=[{', '.join(caches)}])"
         )
     return hints
+
+
+def notes_on_baselines(results: Sequence[Result]) -> list[str]:
+    """Where a run's baselines gate less than they seem to."""
+    lacking = hidden = 0
+    for result in results:
+        if result.baseline is not None and result.judged and not result.violations:
+            measured, tolerance = result.measured(), parse_tolerance(result.tolerance)
+            lacking += lacks_figures(measured, result.baseline)
+            if tolerance == DEFAULT_TOLERANCE:
+                without_the_kibibyte = compare(measured, result.baseline, tolerance._replace(size=0))
+                hidden += any(each.regressed and each.figure != "unreleased" for each in without_the_kibibyte)
+    notes = [
+        (lacking, "with figures that their baselines lack, and so don't gate: --gpumem-update adds them."),
+        (hidden, "grew by over 2%, which the tolerance's 1 KiB hides. To gate that: --gpumem-tolerance=2%"),
+    ]
+    return [f"{count} {text}" for count, text in notes if count]
 
 
 def _looks_like_cache(holder: Holder, violations: Sequence[Violation]) -> bool:

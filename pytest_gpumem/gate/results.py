@@ -7,7 +7,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from pytest_gpumem.analysis.figures import TOTALS, Figures, Size, Totals
-from pytest_gpumem.measuring.measured import Blame, Figure, Holder, Measured
+from pytest_gpumem.measuring.measured import Blame, Figure, FixtureFigures, Holder, Measured
 
 REPORT_FORMAT = 1
 STORED_SITES = 10
@@ -36,6 +36,13 @@ class DeviceEntry(Struct):
     unreleased: Size | None
 
 
+class FixtureEntry(Struct):
+    peak: Size
+    held: Size = 0
+    unreleased: Size | None = 0
+    garbage: Size = 0
+
+
 class Entry(Struct):
     """A test's baseline."""
 
@@ -53,6 +60,12 @@ class Entry(Struct):
     read_unknown: bool = False
     """Whether a dry run's test read an unknown value before its peak."""
 
+    reserved_peak: Size | None = None
+    pinned: Size | None = None
+    garbage: Size = 0
+    """What collections freed in the body, by which a later one may raise the peak."""
+    fixtures: dict[str, FixtureEntry] = {}
+
     def each_device(self) -> list[DeviceEntry]:
         return self.devices or [DeviceEntry(self.peak, self.unreleased)]
 
@@ -61,6 +74,9 @@ class Budgets(Struct, omit_defaults=True):
     max_peak: Size | None = None
     max_leak: Size | None = None
     regions: dict[str, Size] = {}
+    fits: Size | None = None
+    card: str | None = None
+    """The one that `fits` named."""
 
 
 class Violation(Struct, frozen=True):
@@ -75,6 +91,8 @@ class Violation(Struct, frozen=True):
     """None when the limit is a budget."""
     sites: list[Blame] = []
     """Who makes up `actual`, largest first."""
+    fixture: str | None = None
+    details: list[str] = []
 
 
 class Problem(Struct, frozen=True):
@@ -124,6 +142,10 @@ class Result(Totals, Identity):
     peak_blame: list[Blame] = field(default_factory=list)
     unreleased_blame: list[Blame] = field(default_factory=list)
     holders: list[Holder] = field(default_factory=list)
+    pinned: Size | None = None
+    garbage: Size = 0
+    footprint: Size | None = None
+    fixtures: dict[str, FixtureFigures] = field(default_factory=dict)
     detail: dict[str, Any] | None = None
     """Curves and operator tables for the HTML page."""
 
@@ -135,7 +157,9 @@ class Result(Totals, Identity):
         """Enough to compare with another baseline."""
         devices = self.devices or {"": Figures(**{name: getattr(self, name) for name in TOTALS})}
         regions = {name: Measured({"": Figures(region.peak)}) for name, region in self.regions.items()}
-        return Measured(devices, regions=regions)
+        return Measured(
+            devices, regions=regions, garbage=self.garbage, pinned=self.pinned, fixtures=self.fixtures
+        )
 
 
 class Run(Struct, kw_only=True):
@@ -171,6 +195,10 @@ def measured_fields(measured: Measured) -> dict[str, Any]:
         "judged": measured.ending == "completed",
         "devices": measured.devices or {},
         "regions": {name: Peak(region.total.peak) for name, region in measured.regions.items()},
+        "pinned": measured.pinned,
+        "garbage": measured.garbage,
+        "footprint": None if measured.footprint is None else measured.footprint.total,
+        "fixtures": {name: each for name, each in measured.fixtures.items() if each.peak is not None},
         "peak_blame": at_peak,
         "unreleased_blame": unreleased[:STORED_SITES],
         "peak_sites": _stored_sites(at_peak),

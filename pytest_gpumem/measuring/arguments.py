@@ -1,6 +1,10 @@
 """What to measure, parsed from what people type."""
 
+from typing import NamedTuple
+
+from pytest_gpumem.dryrun.machines import known_gpus
 from pytest_gpumem.errors import GpumemError, suggest
+from pytest_gpumem.sizes import parse_size
 
 DEVICES = ("auto", "cuda", "cpu")
 
@@ -13,6 +17,21 @@ def parse_globs(value: object) -> tuple[str, ...]:
         if "::" not in glob and ("*" not in glob or glob.endswith(".py")):
             raise GpumemError(f"{glob!r} matches no site. Write path::function, as in '*/rope.py::*'.")
     return tuple(globs)
+
+
+class Capacity(NamedTuple):
+    size: int
+    card: str | None = None
+
+
+def parse_capacity(value: object) -> Capacity:
+    """A size, or the name of a card."""
+    text = str(value).strip().lower().replace(" ", "")
+    if text in known_gpus():
+        return Capacity(known_gpus()[text].capacity, text)
+    if text[:1].isalpha():
+        raise GpumemError(f"{str(value)[:40]!r} is not a size or a known card. {suggest(text, known_gpus())}")
+    return Capacity(parse_size(value))
 
 
 def parse_device(value: object) -> str:

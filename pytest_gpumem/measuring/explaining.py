@@ -1,6 +1,6 @@
 """What a failure or a report tells of a body beyond its figures: holders, a failed request, the picture."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from pytest_gpumem.analysis.detail import describe
@@ -13,7 +13,7 @@ from pytest_gpumem.measuring.blame import blame, place_of
 from pytest_gpumem.measuring.body import Body
 from pytest_gpumem.measuring.measured import FailedRequest, Holder, LeftBehind
 from pytest_gpumem.readers.formats import read_any
-from pytest_gpumem.trace import Frame, Trace
+from pytest_gpumem.trace import Frame, MemoryLog, Trace
 
 _HOLDERS_SOUGHT = 3
 # torch raises these as plain errors: from the driver, cuBLAS, cuDNN and the CPU allocator.
@@ -21,14 +21,22 @@ _NO_MEMORY = ("error: out of memory", "_STATUS_ALLOC_FAILED", "DefaultCPUAllocat
 
 
 def holders_of(body: Body, roots: Mapping[str, object], expected: Mapping[str, int]) -> list[Holder]:
+    survivors = [(profile.log, profile.unreleased) for profile in body.scope.profiles().values()]
+    return holders_in(survivors, body.scope.finder, roots, expected)
+
+
+def holders_in(
+    survivors: Iterable[tuple[MemoryLog, Iterable[int]]],
+    finder: SiteFinder,
+    roots: Mapping[str, object],
+    expected: Mapping[str, int],
+) -> list[Holder]:
     """Search for what keeps the largest allocation of the sites that are furthest above `expected`."""
-    finder = body.scope.finder
     by_site: dict[str, list[tuple[int, int]]] = {}
-    for profile in body.scope.profiles().values():
-        log = profile.log
+    for log, allocations in survivors:
         assert log.stacks is not None
         assert log.addresses is not None
-        for index in profile.unreleased:
+        for index in allocations:
             site = finder.site(log.stacks[index]).name
             by_site.setdefault(site, []).append((log.sizes[index], log.addresses[index]))
     totals = {site: sum(size for size, _ in blocks) for site, blocks in by_site.items()}

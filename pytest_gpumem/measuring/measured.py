@@ -8,8 +8,9 @@ from msgspec import Struct, structs
 from pytest_gpumem.analysis.figures import Figures, Size, Totals, combine
 from pytest_gpumem.notes import Note
 
-Figure = Literal["peak", "unreleased"]
+Figure = Literal["peak", "unreleased", "reserved_peak", "held", "footprint"]
 FIGURES: tuple[Figure, ...] = ("peak", "unreleased")
+"""Those that every back end has for each device."""
 
 Ending = Literal["completed", "failed", "unmeasurable"]
 """`failed` is a test's own failure or skip. `unmeasurable` is an end that a dry run is to blame for."""
@@ -47,6 +48,58 @@ class Holder(Struct, frozen=True):
     """What the path goes through: see `capture.holders.paths.Cause`."""
 
 
+class Segments(Struct, frozen=True):
+    """What the allocator had reserved at its peak."""
+
+    sites: list[Blame]
+    """The lines that made it reserve more."""
+    explanation: list[str]
+
+
+class FixtureFigures(Struct, frozen=True):
+    """One set-up of a fixture."""
+
+    scope: str
+    defined_in: str = ""
+    instance: str = ""
+    """Tells it from the run's other set-ups."""
+    peak: Size | None = None
+    held: Size | None = None
+    unreleased: Size | None = None
+    """None until its teardown, too."""
+    garbage: Size = 0
+    held_on: dict[str, Size] = {}
+    sites: dict[Figure, list[Blame]] = {}
+    note: str | None = None
+    """Why a figure is unknown."""
+
+
+class Footprint(Struct, frozen=True):
+    """The parts of what one card needs."""
+
+    device: str | None = None
+    fixtures: Size = 0
+    body: Size = 0
+    waste: Size = 0
+    workspaces: Size = 0
+    context: Size = 0
+
+    @property
+    def total(self) -> int:
+        return self.fixtures + self.body + self.waste + self.workspaces + self.context
+
+
+class Scaling(Struct, frozen=True):
+    """Calls of one function with rising sizes."""
+
+    sizes: list[int]
+    at_most: str
+    peaks: list[Size] = []
+    lines: list[tuple[Blame, list[Size]]] = []
+    """Each line in the last peak, and its bytes at each size."""
+    unknown_because: list[Note] = []
+
+
 class Growth(Struct, frozen=True):
     """Repeated calls of one step."""
 
@@ -55,10 +108,13 @@ class Growth(Struct, frozen=True):
     sites: list[Blame] = []
     """What the last to grow left."""
     unknown_because: list[Note] = []
+    reserved: list[Size] = []
+    """What each round but a very first added to reserved memory."""
+    segments: Segments | None = None
 
 
 class LeftBehind(Struct, frozen=True, order=True):
-    """By an earlier test."""
+    """By an earlier test or fixture."""
 
     size: Size
     nodeid: str
@@ -86,7 +142,17 @@ class Measured(Struct, frozen=True):
     regions: "dict[str, Measured]" = {}
     sites: dict[str, dict[Figure, list[Blame]]] = {}
     """By device, largest first. They take time to find and decide nothing, so they may be left out."""
-    growth: list[Growth] = []
+    segments: dict[str, Segments] = {}
+    """By device. Only for a failure."""
+    garbage: Size = 0
+    """What collections freed in it. They might have come later."""
+    pinned: Size | None = None
+    fixtures: dict[str, FixtureFigures] = {}
+    """Those that it uses."""
+    ended_fixtures: dict[str, FixtureFigures] = {}
+    """Those with a wider scope whose teardown came with this test's."""
+    footprint: Footprint | None = None
+    growth: list[Growth | Scaling] = []
     out_of_memory: FailedRequest | None = None
     notes: list[Note] = []
 

@@ -6,13 +6,16 @@ from typing import Literal
 
 from pytest_gpumem import stdlib
 from pytest_gpumem.analysis.figures import Figures
+from pytest_gpumem.analysis.profile import Window, profile_log
 from pytest_gpumem.analysis.sites import SiteFinder
 from pytest_gpumem.capture import sharing
 from pytest_gpumem.capture.hardware import find_gpu
 from pytest_gpumem.capture.recorder import DeviceKind, RecordOptions
 from pytest_gpumem.errors import GpumemError
 from pytest_gpumem.measuring.arguments import parse_device, parse_globs
-from pytest_gpumem.measuring.measured import Measured
+from pytest_gpumem.measuring.body import Body
+from pytest_gpumem.measuring.footprint import footprint_of
+from pytest_gpumem.measuring.measured import FixtureFigures, Measured
 from pytest_gpumem.measuring.project import finder_for
 from pytest_gpumem.measuring.scope import Scope
 
@@ -24,7 +27,7 @@ class Measurement:
     """Of all instances. A dry run excuses no failed assertion on a figure."""
 
     def __init__(self, scope: Callable[[], Scope]) -> None:
-        self._scope = scope
+        self._scope, self._body = scope, Body.running
 
     def _closed(self) -> Measured:
         scope = self._scope()
@@ -66,6 +69,33 @@ class Measurement:
         return self._closed().total.workspace
 
     @property
+    def reserved_peak(self) -> int | None:
+        """The most that the allocator had to reserve for the block, as from an empty cache."""
+        return self._closed().total.reserved_peak
+
+    @property
+    def pinned(self) -> int | None:
+        """The most page-locked host memory that the block held."""
+        return self._closed().pinned
+
+    @property
+    def fixtures(self) -> dict[str, dict[str, int | None]]:
+        """`peak`, `held` and `unreleased` of each allocating fixture of the test that the block is in."""
+        self._closed()
+        used = (self._body and self._body.fixtures()) or {}
+        return {
+            name: {"peak": each.peak, "held": each.held, "unreleased": each.unreleased}
+            for name, each in used.items()
+        }
+
+    @property
+    def footprint(self) -> int | None:
+        """What a card needs: what was held before the block, `reserved_peak`, workspaces and a context."""
+        measured, scope = self._closed(), self._scope()
+        parts = footprint_of(measured, *held_before(scope, self._body), scope.recorder.workspace_size())
+        return None if parts is None else parts.total
+
+    @property
     def devices(self) -> dict[str, Figures]:
         """The same figures for each device that was used, with `start`, `device_peak` and `reserved`."""
         return dict(self._closed().devices or {})
@@ -79,6 +109,18 @@ class Measurement:
         if self._scope().end is None:
             return "<Measurement in progress>"
         return f"<Measurement peak={self.peak} unreleased={self.unreleased}>"
+
+
+def held_before(scope: Scope, body: Body | None) -> tuple[dict[str, FixtureFigures], dict[str, int]]:
+    """Fixtures, and other bytes by device. In a test, what other tests left is not among them."""
+    logs = scope.recorder.trace.memory
+    if body is None or body.recorder is not scope.recorder or (fixtures := body.fixtures()) is None:
+        levels = {device: profile_log(log, Window(scope.begin.on(device))) for device, log in logs.items()}
+        return {}, {device: size for device, each in levels.items() if (size := each.figures.start)}
+    own = {
+        name: profile_log(log, body.scope.window(name, scope.begin.on(name))) for name, log in logs.items()
+    }
+    return fixtures, {device: size for device, each in own.items() if (size := each.figures.unreleased)}
 
 
 def _choose_device(device: str) -> DeviceKind:
@@ -100,14 +142,20 @@ def measure(
     `auto` is the device of the measurement around this one, else CUDA if there is a GPU, else CPU tensors.
     `ignore` takes sites (globs) out of `peak` and `unreleased`.
     """
-    globs, kind = parse_globs(ignore), _choose_device(parse_device(device))
+    with measuring(parse_device(device), parse_globs(ignore)) as scope:
+        yield Measurement(lambda: scope)
+
+
+@contextmanager
+def measuring(device: str, globs: Sequence[str]) -> Iterator[Scope]:
+    kind = _choose_device(device)
     # Inside another measurement only `ignore` needs sites, and looking for the project reads files.
     finder = finder_for(stdlib.getcwd()) if globs or kind != sharing.active_kind() else SiteFinder()
     recorder = sharing.join(kind, RecordOptions(finder.is_users, every_site=bool(globs)))
     try:
         scope = Scope(recorder, finder, globs)
         try:
-            yield Measurement(lambda: scope)
+            yield scope
         finally:
             scope.stop()
             scope.profiles()

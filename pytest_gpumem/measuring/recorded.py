@@ -40,7 +40,7 @@ def load(path: str | os.PathLike[str]) -> RecordedTrace:
     trace = read_trace(path)
     devices = {device: profile_log(trace.memory[device]).figures for device in in_order(trace.memory)}
     total = combine([devices[device] for device in gated_devices(trace)] or None)
-    figures = {name: getattr(total, name) for name in TOTALS if name != "workspace"}
+    figures = {name: getattr(total, name) for name in TOTALS if name not in ("workspace", "reserved_peak")}
     return RecordedTrace(source=trace.source, **figures, devices=devices, notes=trace_notes(trace))
 
 

@@ -3,9 +3,11 @@
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from math import inf
 
 from pytest_gpumem import stdlib
 from pytest_gpumem.analysis.profile import Profile, Window, profile_log
+from pytest_gpumem.analysis.reserving import replay
 from pytest_gpumem.analysis.sites import SiteFinder, matches_any
 from pytest_gpumem.capture.holders.tensors import live_addresses
 from pytest_gpumem.capture.recorder import Mark, Recorder, Stretch
@@ -23,6 +25,22 @@ _UNSEEN_FREES = Note("unseen-frees", "another thread may have freed what looks a
 _MOST_COLLECTIONS = 4
 
 
+def release_step_by_step(
+    has_survivors: Callable[[], bool], catch_up: Callable[[], None], let_go: Callable[[], None]
+) -> None:
+    """Work harder for frees only while something survives."""
+    for step in (lambda: None, let_go, lambda: stdlib.collect(1)):
+        if has_survivors():
+            step()
+            catch_up()
+    # A full collection is slow. One that counts nothing may still have run a finalizer that lets go.
+    fruitless = 0
+    for _ in range(_MOST_COLLECTIONS):
+        if has_survivors() and fruitless < 2:
+            fruitless = 0 if stdlib.collect() else fruitless + 1
+            catch_up()
+
+
 class Scope:
     def __init__(self, recorder: Recorder, finder: SiteFinder, ignore: Sequence[str] = ()) -> None:
         self.recorder = recorder
@@ -34,11 +52,15 @@ class Scope:
         self._profiles: dict[str, Profile] | None = None
         self._blind: Note | None = None
         self._notes: list[Note] = []
+        self._pinned = [recorder.pinned()] * 2
+        self._reserved: dict[str, int | None] = {}
+        self._garbage = 0
 
     def stop(self) -> None:
         """End here. A second call moves the end."""
-        self._profiles, self._notes = None, []
+        self._profiles, self._notes, self._reserved = None, [], {}
         self.end = self.recorder.mark()
+        self._pinned[1] = self.recorder.pinned()
 
     def profiles(self) -> dict[str, Profile]:
         """Each device that was used, with the events behind its figures."""
@@ -60,8 +82,19 @@ class Scope:
         return Measured(
             {device: profile.figures for device, profile in profiles.items()},
             sites={device: self._sites(each) for device, each in profiles.items()} if with_sites else {},
+            garbage=self._garbage,
+            pinned=self._most_pinned(),
             notes=[*self.recorder.notes, *self._notes],
         )
+
+    def _most_pinned(self) -> int | None:
+        """torch keeps one highest level, which is reset as a recording starts."""
+        before, after = self._pinned
+        if before is None or after is None:
+            return None
+        if after.ever == before.ever:
+            return 0
+        return after.highest - before.now if after.highest > before.highest else None
 
     def _sites(self, profile: Profile) -> dict[Figure, list[Blame]]:
         return {
@@ -73,17 +106,8 @@ class Scope:
         return any(profile.unreleased for profile in self.profiles().values())
 
     def settle(self, let_go: Callable[[], None] = lambda: None) -> None:
-        """Let later frees count against `unreleased`, and work harder for them while something survives."""
-        for step in (lambda: None, let_go, lambda: stdlib.collect(1)):
-            if self.has_survivors():
-                step()
-                self._catch_up()
-        # A full collection is slow. One that counts nothing may still have run a finalizer that lets go.
-        fruitless = 0
-        for _ in range(_MOST_COLLECTIONS):
-            if self.has_survivors() and fruitless < 2:
-                fruitless = 0 if stdlib.collect() else fruitless + 1
-                self._catch_up()
+        """Let later frees count against `unreleased`."""
+        release_step_by_step(self.has_survivors, self._catch_up, let_go)
         if self.recorder.misses_frees and self.has_survivors():
             self._doubt_survivors()
 
@@ -129,14 +153,17 @@ class Scope:
                 window = replace(window, settled=self._settled.on(device))
             profile = profile_log(log, window)
             if profile.figures.allocations or profile.figures.earlier_freed:
+                if device not in self._reserved:
+                    reserved = replay(profile)
+                    self._reserved[device] = None if reserved is None else reserved.peak
+                profile.figures = replace(profile.figures, reserved_peak=self._reserved[device])
                 profiles[device] = profile
         return profiles
 
     def _inner(self, stretches: list[Stretch]) -> list[Stretch]:
-        assert self.end is not None
         first, last = (
-            bisect_right(stretches, mark.serial, key=lambda each: each.begin.serial)
-            for mark in (self.begin, self.end)
+            bisect_right(stretches, serial, key=lambda each: each.begin.serial)
+            for serial in (self.begin.serial, self.end.serial if self.end else inf)
         )
         return stretches[first:last]
 
@@ -160,6 +187,7 @@ class Scope:
             }
             if frees and pairing is not None:
                 freed += sum(log.sizes[i] for i in profile.counted() if pairing.freed_at(i) in frees)
+        self._garbage = freed
         if freed:
             self._notes.append(
                 Note("garbage", f"{_GARBAGE_NOTE} {format_size(freed)} that reference cycles held")

@@ -37,8 +37,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "gpumem(max_peak=, max_leak=, tolerance=, ignore=): measure this test's GPU memory and hold it "
-        "to these budgets; gpumem(False) leaves it alone",
+        "gpumem(max_peak=, max_leak=, fits=, tolerance=, ignore=): measure this test's GPU memory and "
+        "hold it to these budgets; gpumem(False) leaves it alone",
     )
     if not config.getoption("no_gpumem") and not config.getoption("help"):
         with options.usage_errors():
@@ -122,10 +122,9 @@ class Activation:
         from pytest_gpumem.plugin.settings import read_markers
 
         try:
-            for item in marked:
-                read_markers(item)
+            fits = [read_markers(item).keywords.get("fits") for item in marked]
             if not self._config.getoption("collectonly"):
-                self._start_measuring()
+                self._start_measuring().fixtures.are_measured |= any(fits)
         except GpumemError as error:
             if not self._is_worker:
                 raise pytest.UsageError(f"gpumem: {error}") from None

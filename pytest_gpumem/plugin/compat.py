@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import pairwise
 from logging import LogRecord, root
 from pathlib import PurePath
 from typing import Any
@@ -50,7 +51,7 @@ def _captured_warnings() -> list[Any]:
 
 
 class FixtureRefs:
-    """Lets go of what pytest keeps of a test: function-scoped fixtures' values, log records and warnings.
+    """Lets go of what pytest keeps of a test: ended fixtures' values, log records and warnings.
 
     Other plugins read `funcargs` in their report hooks, so its keys stay, as do values that are alive.
     """
@@ -80,7 +81,7 @@ class FixtureRefs:
             del self._attributes[name]
         values = getattr(self._item, "funcargs", None) or {}
         wide = _wide_fixtures(self._item)
-        for name in [name for name in values if name not in wide]:
+        for name in [name for name in values if name not in wide or wide[name].cached_result is None]:
             if not isinstance(values[name], _HOLD_NO_TENSORS):
                 with suppress(TypeError):
                     self._taken[name] = ref(values[name])
@@ -104,6 +105,19 @@ def holder_roots(item: pytest.Item) -> dict[str, object]:
     for name, value in getattr(getattr(item, "callspec", None), "params", {}).items():
         roots[f"the parameter {name}"] = value
     return roots
+
+
+def fixture_definitions(item: pytest.Item) -> list[object]:
+    """Those that it has asked for so far, closest first, with those that they override."""
+    asked = getattr(getattr(item, "_request", None), "_fixture_defs", {})
+    chains = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
+    overridden = (
+        definition
+        for name, chain in chains.items()
+        for closer, definition in pairwise(reversed(chain))
+        if name in closer.argnames
+    )
+    return [*asked.values(), *overridden]
 
 
 def _wide_fixtures(item: pytest.Item) -> dict[str, Any]:

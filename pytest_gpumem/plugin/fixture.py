@@ -1,15 +1,18 @@
 """The `gpumem` fixture: a test's view of its measured body."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from numbers import Integral
 from typing import NoReturn
 
 import pytest
 
-from pytest_gpumem.errors import GpumemError
+from pytest_gpumem.errors import GpumemError, suggest
+from pytest_gpumem.gate.trends import POWERS
 from pytest_gpumem.measuring.body import Body
 from pytest_gpumem.measuring.growth import measure_growth
 from pytest_gpumem.measuring.measurement import Measurement
+from pytest_gpumem.measuring.scaling import measure_scaling
 from pytest_gpumem.plugin.measured_test import test_key
 from pytest_gpumem.plugin.settings import read_markers
 from pytest_gpumem.sizes import parse_size
@@ -55,10 +58,32 @@ class GpumemFixture:
             if type(count) is not int or count < least:
                 raise GpumemError(f"assert_no_growth: {name} is {count!r}. Use a whole number from {least}.")
         body = self._body()
-        for _ in range(warmup if body else warmup + rounds):
-            step()
         if body and self._item:
-            self._item.stash[test_key].check_growth(measure_growth(step, rounds, body.scope))
+            self._item.stash[test_key].check_growth(measure_growth(step, warmup, rounds, body.scope))
+        else:
+            for _ in range(warmup + rounds):
+                step()
+
+    def assert_scales(
+        self, run: Callable[[int], object], *, sizes: Iterable[int], at_most: str = "linear"
+    ) -> None:
+        """Call `run` with each size. Its peak may be at most "constant", "linear" or "quadratic"."""
+        __tracebackhide__ = True
+        if not callable(run):
+            raise GpumemError("assert_scales needs a function of a size. Pass `run`, not `run(size)`.")
+        if not isinstance(at_most, str) or at_most not in POWERS:
+            raise GpumemError(f"assert_scales: at_most is {at_most!r}. {suggest(str(at_most), POWERS)}")
+        given, least = list(sizes) if isinstance(sizes, Iterable) else [], 2 if at_most == "constant" else 3
+        if not all(isinstance(size, Integral) and int(size) > 0 for size in given) or len(set(given)) < least:
+            raise GpumemError(
+                f"assert_scales needs {least} or more different sizes, as in [1024, 2048, 4096]."
+            )
+        rising, body = sorted(set(map(int, given))), self._body()
+        if body and self._item:
+            self._item.stash[test_key].check_growth(measure_scaling(run, rising, at_most, body.scope))
+        else:
+            for size in [rising[0], *rising]:
+                run(size)
 
     def _body(self) -> Body | None:
         """None for a test that is left alone."""

@@ -9,7 +9,7 @@ from msgspec import to_builtins
 from msgspec.structs import replace
 
 from pytest_gpumem.analysis.excerpt import excerpt
-from pytest_gpumem.capture import randomness
+from pytest_gpumem.capture import randomness, sharing
 from pytest_gpumem.capture.bindings import calls
 from pytest_gpumem.errors import GpumemError
 from pytest_gpumem.gate.baselines.reading import BaselineFile
@@ -20,19 +20,19 @@ from pytest_gpumem.gate.results import Budgets, Outcome, Problem, Result, Violat
 from pytest_gpumem.measuring import explaining
 from pytest_gpumem.measuring.body import Body
 from pytest_gpumem.measuring.measured import (
-    FIGURES,
     Ending,
     FailedRequest,
-    Figure,
     Growth,
     Holder,
     LeftBehind,
     Measured,
+    Scaling,
     without_unreleased,
 )
 from pytest_gpumem.notes import Note
 from pytest_gpumem.plugin import compat
 from pytest_gpumem.plugin.context import RunContext
+from pytest_gpumem.plugin.fixtures import LiveFixtures, UsedFixtures
 from pytest_gpumem.plugin.keys import asked_key, gate_failure, is_gate_failure, name_of, path_of
 from pytest_gpumem.plugin.settings import Marking, read_markers
 from pytest_gpumem.report import kept_traces
@@ -45,7 +45,7 @@ _OUTSIDE_ROOTDIR = Note("outside-rootdir", "no baseline: the test's file is outs
 
 
 class GrowthError(AssertionError):
-    growth: Growth
+    growth: Growth | Scaling
 
 
 def is_about_memory(error: BaseException | None) -> bool:
@@ -56,7 +56,9 @@ def is_about_memory(error: BaseException | None) -> bool:
 class MeasuredTest:
     """Every test has one. Only a test that is to be measured gets a `body`."""
 
-    def __init__(self, item: pytest.Item, context: RunContext, left_behind: list[LeftBehind]) -> None:
+    def __init__(
+        self, item: pytest.Item, context: RunContext, fixtures: LiveFixtures, left_behind: list[LeftBehind]
+    ) -> None:
         self.item = item
         self.body: Body | None = None
         self.in_body = False
@@ -69,6 +71,8 @@ class MeasuredTest:
         self._policy = self._settings.policy._replace(uses_baselines=compared)
         key = key_of(context.run.platform, self._path or "")
         self._stored = context.baselines.file(key) if compared else BaselineFile()
+        self._baseline = self._stored.entries.get(self._name)
+        self.fixtures = UsedFixtures(fixtures, item, self._baseline)
         self._marking = Marking(None, {})
         self._references = compat.FixtureRefs(item)
         self._random_state = randomness.fingerprints() if self._settings.seed is None else None
@@ -78,8 +82,8 @@ class MeasuredTest:
         self._holders: list[Holder] = []
         self._figures_hold = True
         self._settled = False
-        self._raised: set[Figure] = set()
-        """The figures for which the gate has failed the test."""
+        self._raised: set[bool] = set()
+        """When the gate has failed the test: True for what is known only after teardown."""
 
     def begin_body(self) -> None:
         __tracebackhide__ = True
@@ -88,12 +92,15 @@ class MeasuredTest:
             if context.kind == "cpu" and context.run.threads is None and callable(calls.cpu_threads):
                 context.run.threads = calls.cpu_threads()  # by now, fixtures have set it
             self._references.begin_body()
-            self.body = Body(context.kind, context.record_options, context.finder, self._ignored())
-        elif self._objections:
-            self._fail_if_due("peak")
+            self.body = Body(
+                context.kind, context.record_options, context.finder, self.ignored(), self.fixtures.figures
+            )
+        else:
+            sharing.stop_between_measurements()
+            self._fail_if_due()
         self.in_body = True
 
-    def check_growth(self, growth: Growth) -> None:
+    def check_growth(self, growth: Growth | Scaling) -> None:
         __tracebackhide__ = True
         assert self.body is not None
         for problem in judge(Measured({}, growth=[growth]), Reference(Budgets())).problems:
@@ -116,25 +123,32 @@ class MeasuredTest:
         if wanted and body is None and error is None:
             self._notes.append(_LATE_MARKER)
         if body is not None:
-            body.read(self._ignored())
+            body.read(self.ignored())
         if error is not None:
             self.record_ending(error, "call")
-        if body is not None and (self.ending != "completed" or not body.scope.has_survivors()):
-            self._close(settled=self.ending == "completed")
-        self._fail_if_due("peak")
+        completed = self.ending == "completed"
+        if body and not (completed and (body.scope.has_survivors() or body.graph_pools_held())):
+            self._close(settled=completed)
+        self._fail_if_due()
 
     def settle(self) -> None:
-        """After the function-scoped fixtures are gone, and before any wider one is."""
-        body = self.body
-        if body is None or not body.is_recording:
+        """After the function-scoped fixtures are gone and before any wider one is, and again at the end."""
+        body = self.body if self.body and self.body.is_recording else None
+        if body is not None:
+            body.scope.settle(self._references.let_go)
+            body.note_graph_pools()
+            self._references.give_back()
+            self._close(settled=True)
+        leaking = self.fixtures.settle(self._references, completed=self.ending == "completed")
+        if self._policy.update or not (body or leaking):
             return
-        body.scope.settle(self._references.let_go)
-        self._references.give_back()
-        self._close(settled=True)
-        if not self._policy.update and any(each.figure == "unreleased" for each in self._judge().violations):
-            stored = self._stored.entries.get(self._name)
-            roots = compat.holder_roots(self.item)
-            self._holders = explaining.holders_of(body, roots, stored.unreleased_sites if stored else {})
+        over = {each.fixture for each in self._judge().violations if each.figure == "unreleased"}
+        roots = compat.holder_roots(self.item) if over else {}
+        if body is not None and None in over:
+            expected = self._baseline.unreleased_sites if self._baseline else {}
+            self._holders = explaining.holders_of(body, roots, expected)
+        for fixture in (fixture for fixture in leaking if fixture.name in over):
+            self._holders += fixture.memory.holders(roots)
 
     def end_teardown(self) -> None:
         """Raises the gate's failure, if there is one that it has not raised yet."""
@@ -144,13 +158,15 @@ class MeasuredTest:
             for note in self._judge().notes if self._marking.keywords or self.body.region_budgets else ():
                 if note.kind == "unused-peak-budget":
                     self._warn(note.text)
-        self._fail_if_due(*FIGURES)
+        self._fail_if_due(after_teardown=True)
 
     def end_early(self, error: BaseException, when: str) -> None:
         """In set-up or teardown. Raises the gate's failure, if this ending is one."""
         __tracebackhide__ = True
         self.record_ending(error, when)
-        self._fail_if_due("peak")
+        if when == "teardown":
+            self.settle()
+        self._fail_if_due()
 
     def record_ending(self, error: BaseException | None, when: str) -> None:
         """The test has failed or skipped."""
@@ -183,6 +199,9 @@ class MeasuredTest:
         """Plain data for the ReportPlugin. Function-scoped mocks are off by now."""
         settings, body, traces = self._settings, self.body, None
         payload = {"run": to_builtins(self._context.run), "has_baseline": self._name in self._stored.entries}
+        payload["ended_fixtures"] = [
+            to_builtins(each.memory.figures) for each in self.fixtures.ended_wide().values()
+        ]
         if not self._has_row():
             return payload
         reported = (
@@ -190,8 +209,8 @@ class MeasuredTest:
         )
         measured = self._measure(with_sites=bool(reported))
         verdict, detail = self._judge(measured), None
-        if verdict.violations and not reported:
-            verdict = self._judge(measured := self._measure(with_sites=True))
+        if verdict.violations:
+            verdict = self._judge(measured := self._measure(for_a_failure=True))
         if body is not None and measured.total.allocations and self.ending != "unmeasurable":
             failing = verdict.violations or verdict.problems
             if settings.html or (settings.json and (settings.operators or failing)):
@@ -217,12 +236,17 @@ class MeasuredTest:
             return self._settings.policy.uses_baselines or asked_key in self.item.stash
         return self._marking.wanted
 
-    def _ignored(self) -> Sequence[str]:
+    def is_left_alone(self) -> bool:
+        return not self._is_wanted() and self._marking.wanted is not None
+
+    def ignored(self) -> Sequence[str]:
         return tuple(dict.fromkeys(self._settings.limits.ignore + self._marking.keywords.get("ignore", ())))
 
     def _has_row(self) -> bool:
         """One that ended by itself has none, unless memory was the cause or the gate failed it too."""
         if self._raised or self._out_of_memory or (self.body and self.body.growth):
+            return True
+        if self.fixtures.ended_wide() and any(each.fixture for each in self._judge().violations):
             return True
         if self.ending == "completed":
             return bool(self._notes or (self.body and self._figures_hold))
@@ -233,23 +257,27 @@ class MeasuredTest:
         self._settled = settled
         self.body.close()
 
-    def _measure(self, *, with_sites: bool = False) -> Measured:
+    def _measure(self, *, with_sites: bool = False, for_a_failure: bool = False) -> Measured:
         measured = Measured(None)
         if self.body is not None and self._figures_hold and not self.body.is_running:
-            measured = self.body.measured(with_sites=with_sites)
+            measured = self.body.measured(with_sites=with_sites or for_a_failure)
+            measured = replace(measured, segments=self.body.segments()) if for_a_failure else measured
             if not self._settled or self.ending != "completed":
                 measured = without_unreleased(measured)
         outside = self._path is None and self._settings.policy.uses_baselines
         notes = [*self._notes, *[_OUTSIDE_ROOTDIR] * outside, *measured.notes]
-        return replace(measured, ending=self.ending, out_of_memory=self._out_of_memory, notes=notes)
+        ended = {name: each.memory.figures for name, each in self.fixtures.ended_wide().items()}
+        return replace(
+            measured, ending=self.ending, out_of_memory=self._out_of_memory, ended_fixtures=ended, notes=notes
+        )
 
     def _reference(self, measured: Measured) -> Reference:
         keywords = self._marking.keywords
         limits = self._settings.limits._replace(**keywords)
         regions = self.body.region_budgets if self.body and measured.regions else {}
         return Reference(
-            Budgets(limits.max_peak, limits.max_leak, regions),
-            self._stored.entries.get(self._name),
+            Budgets(limits.max_peak, limits.max_leak, regions, *limits.fits or ()),
+            self._baseline,
             limits.tolerance,
             self._policy,
             frozenset(name for name, value in keywords.items() if value is not None),
@@ -258,6 +286,7 @@ class MeasuredTest:
             any(
                 map(self._settings.unmeasurable.fullmatch, (self.item.nodeid, f"{self._path}::{self._name}"))
             ),
+            {name: each.baseline for name, each in self.fixtures.ended_wide().items() if each.baseline},
         )
 
     def _judge(self, measured: Measured | None = None) -> Verdict:
@@ -297,21 +326,29 @@ class MeasuredTest:
             detail=detail,
         )
 
-    def _fail_if_due(self, *figures: Figure) -> None:
-        """A test that has failed by itself keeps its own failure."""
+    def _fail_if_due(self, *, after_teardown: bool = False) -> None:
+        """A test that has failed by itself keeps its own failure, and can only add a wider fixture's."""
         __tracebackhide__ = True
+        ended, phases = self.fixtures.ended_wide(), {False, after_teardown} - self._raised
 
         def due(verdict: Verdict) -> list[Violation | Problem]:
-            failing = verdict.failing(self._policy)
-            return [each for each in failing if each.figure in figures and each.figure not in self._raised]
+            failing = [
+                each for each in verdict.failing(self._policy) if (each.figure == "unreleased") in phases
+            ]
+            if self.ending != "failed":
+                return failing
+            return [each for each in failing if isinstance(each, Violation) and each.fixture in ended]
 
-        if self.ending == "failed" or not (self._has_row() or self._objections) or not due(self._judge()):
+        may_fail = (self.ending != "failed" or ended) and (self._has_row() or self._objections)
+        if not may_fail or not due(self._judge()):
             return
-        verdict = self._judge(measured := self._measure(with_sites=True))
+        verdict = self._judge(measured := self._measure(for_a_failure=True))
         findings, context = due(verdict), self._context
-        self._raised.update(each.figure for each in findings)
-        selector = f"{context.path_to_type(self.item.path)}::{self._name}"
-        command = join(["pytest", "--gpumem-update", *context.update_options, selector])
+        self._raised.update(each.figure == "unreleased" for each in findings)
+        # A fixture's baseline is in the entry of each test that uses it.
+        is_shared = any(isinstance(each, Violation) and each.fixture for each in findings)
+        selector = [] if is_shared else [f"{context.path_to_type(self.item.path)}::{self._name}"]
+        command = join(["pytest", "--gpumem-update", *context.update_options, *selector])
         raise gate_failure(failure_text(self._result(measured, verdict), findings, command)) from None
 
     def _warn(self, text: str) -> None:

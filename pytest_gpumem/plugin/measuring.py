@@ -3,6 +3,7 @@
 from collections.abc import Generator
 from contextlib import nullcontext
 from heapq import nlargest
+from typing import Any
 
 import pytest
 
@@ -10,6 +11,7 @@ from pytest_gpumem.capture import randomness, sharing
 from pytest_gpumem.measuring.measured import LeftBehind
 from pytest_gpumem.plugin import compat, fixture  # noqa: F401 (imported now, before any mock)
 from pytest_gpumem.plugin.context import RunContext
+from pytest_gpumem.plugin.fixtures import LiveFixtures
 from pytest_gpumem.plugin.keys import REPORT_ATTRIBUTE, is_gate_failure
 from pytest_gpumem.plugin.measured_test import MeasuredTest, test_key
 
@@ -20,6 +22,7 @@ class MeasuringPlugin:
     def __init__(self, context: RunContext) -> None:
         self._context = context
         self._test: MeasuredTest | None = None
+        self.fixtures = LiveFixtures(context)
         self._left_behind: list[LeftBehind] = []
         self._level_after: dict[str, int] = {}
         """For each failed test among those, the devices' level as it ended."""
@@ -30,7 +33,9 @@ class MeasuringPlugin:
     def test_for(self, item: pytest.Item) -> MeasuredTest:
         if self._test is None or self._test.item is not item:
             self._drop_test()
-            self._test = item.stash[test_key] = MeasuredTest(item, self._context, self._left_behind)
+            self._test = item.stash[test_key] = MeasuredTest(
+                item, self._context, self.fixtures, self._left_behind
+            )
         return self._test
 
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -47,12 +52,21 @@ class MeasuringPlugin:
             raise
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_fixture_setup(self) -> Generator[None, object, object]:
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, object, object]:
         __tracebackhide__ = True
-        body = self._test and self._test.body
+        test, is_wide = self._test, fixturedef.scope != "function"
+        if self.fixtures.are_measured and test is not None and (is_wide or not test.is_left_alone()):
+            with self.fixtures.setting_up(
+                fixturedef, self._context.settings.limits.ignore if is_wide else test.ignored()
+            ):
+                return (yield)
+        body = test and test.body
         # Through getfixturevalue.
         with body.leaving_out(body.recorder.foreign) if body and body.is_running else nullcontext():
             return (yield)
+
+    def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
+        self.fixtures.mark_torn_down(fixturedef)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
@@ -75,7 +89,8 @@ class MeasuringPlugin:
         __tracebackhide__ = True
         test, parent = self.test_for(item), item.parent
         is_last = parent is not None and (nextitem is None or parent not in nextitem.listchain())
-        if test.body and test.body.is_recording and parent and is_last:
+        test.fixtures.begin_teardown()
+        if test.body and parent and is_last:
             parent.addfinalizer(test.settle)  # the last added, so it runs before wider fixtures end
         try:
             returned = yield
@@ -104,6 +119,11 @@ class MeasuringPlugin:
 
     def _remember(self, test: MeasuredTest) -> None:
         """What to name when a later test runs out of memory."""
+        for ended in (each for each in test.fixtures.ended if each.memory.figures.unreleased):
+            label, size = f"the fixture {ended.name}", ended.memory.figures.unreleased or 0
+            size += sum(each.size for each in self._left_behind if each.nodeid == label)
+            others = [each for each in self._left_behind if each.nodeid != label]
+            self._left_behind = nlargest(_NAMED_TESTS, [*others, LeftBehind(size, label)])
         devices = test.body.scope.measured().devices if test.body else None
         if not devices:
             return
@@ -127,3 +147,4 @@ class MeasuringPlugin:
 
     def pytest_unconfigure(self) -> None:
         self._drop_test()
+        self.fixtures.close()

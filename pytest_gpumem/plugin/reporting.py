@@ -12,7 +12,9 @@ from pytest_gpumem.capture.hardware import torch_version
 from pytest_gpumem.dryrun import values
 from pytest_gpumem.errors import GpumemError
 from pytest_gpumem.gate.baselines.store import Baselines, Store
+from pytest_gpumem.gate.hints import notes_on_baselines
 from pytest_gpumem.gate.results import Result, Run
+from pytest_gpumem.measuring.measured import FixtureFigures
 from pytest_gpumem.plugin.baselines import update_baselines
 from pytest_gpumem.plugin.context import Hardware, find_hardware, has_remote_workers, send_to_worker
 from pytest_gpumem.plugin.keys import REPORT_ATTRIBUTE
@@ -35,6 +37,8 @@ class Results:
         self._outcomes: dict[_Attempt, str] = {}
         self._unjudged: dict[_Attempt, tuple[str, bool]] = {}
         """The outcome, and whether there is a baseline."""
+        self._ended_fixtures: dict[str, FixtureFigures] = {}
+        """Those with a wider scope, by instance."""
 
     def take(self, report: pytest.TestReport, payload: dict[str, Any] | None) -> Result | None:
         attempt = report.nodeid, str(getattr(report, "worker_id", ""))
@@ -50,6 +54,8 @@ class Results:
             return None
         outcome = self._outcomes.pop(attempt, "passed")
         self._heads[payload["run"]["platform"]] = payload["run"]
+        for fixture in msgspec.convert(payload["ended_fixtures"], list[FixtureFigures]):
+            self._ended_fixtures[fixture.instance] = fixture
         self._results.pop(attempt, None)
         if "result" in payload:
             self._results[attempt] = msgspec.convert(payload["result"], Result)
@@ -62,6 +68,8 @@ class Results:
         runs = {platform: msgspec.convert(head, Run) for platform, head in self._heads.items()}
         runs = runs or {expected.platform: msgspec.structs.replace(expected, tests=[])}
         for result in sorted(self._results.values(), key=lambda each: (each.path or each.nodeid, each.name)):
+            for name, fixture in result.fixtures.items():
+                result.fixtures[name] = self._ended_fixtures.get(fixture.instance, fixture)
             platform = result.platform or min(runs)
             runs[platform].tests.append(result if result.platform else replace(result, platform=platform))
         return [runs[platform] for platform in sorted(runs)]
@@ -174,6 +182,8 @@ class ReportPlugin:
             if update.has_unused_files:
                 fail_under_strict("a baseline file is not used")
         run.notes += self._results.notes()
+        if not (self._settings.policy.update or self._settings.policy.ratchet):
+            run.notes += notes_on_baselines(run.tests)
         if session.testsfailed and not run.tests:
             self._next_step = "see the failures"
 

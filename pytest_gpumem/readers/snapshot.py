@@ -10,13 +10,24 @@ from pytest_gpumem.readers.problems import Damaged, Foreign, PastLimit
 from pytest_gpumem.readers.records import MAX_REQUEST, check_sizes
 from pytest_gpumem.readers.snapshot_stacks import StackTable, encodable
 from pytest_gpumem.sizes import format_size
-from pytest_gpumem.trace import POOL_SIGNS, MemoryLog, OutOfMemory, Reservation, Span, Trace
+from pytest_gpumem.trace import (
+    POOL_SIGNS,
+    AllocatorSettings,
+    Emptying,
+    MemoryLog,
+    OutOfMemory,
+    Reservation,
+    Span,
+    Trace,
+    pool_number,
+)
 
 HOW_TO_RECORD = "Call torch.cuda.memory._record_memory_history() before the work, and _dump_snapshot() after."
 
 _PENDING_STATES = ("active_pending_free", "active_awaiting_free")
 
 _Size = Annotated[int, msgspec.Meta(ge=0, le=MAX_REQUEST)]
+_PoolPart = Annotated[int, msgspec.Meta(ge=0)]
 _Time = Annotated[float, msgspec.Meta(ge=-1e19, le=1e19)]
 
 
@@ -27,6 +38,8 @@ class _Entry(msgspec.Struct, gc=False):
     addr: int | None = None
     time_us: _Time | None = None
     frames: Any = None
+    stream: int = 0
+    pool_id: tuple[_PoolPart, _PoolPart] | None = None
 
 
 class _Block(msgspec.Struct, gc=False):
@@ -65,6 +78,7 @@ class _Snapshot(msgspec.Struct):
     segments: list[_Segment]
     device_traces: list[Any] = []
     external_annotations: list[_Annotation] = []
+    allocator_settings: dict[str, Any] = {}
     gpumem_devices: list[_KeptDevice] = []
 
 
@@ -93,7 +107,9 @@ def _read(snapshot: _Snapshot, file_size: int) -> Trace:
     for index in sorted({*segments, *histories, *kept}):
         entries = msgspec.convert(histories.get(index, []), list[_Entry])
         log = _device_log(entries, segments[index], stacks)
+        log.settings = AllocatorSettings.from_snapshot(snapshot.allocator_settings)
         if device := kept.get(index):
+            log.streams = None
             log.start = log.start if device.has_start else None
             log.reserved_start = log.reserved_start if device.has_pool else None
             trace.memory[encodable(device.name)] = log
@@ -112,8 +128,8 @@ def _device_log(entries: list[_Entry], segments: list[_Segment], stacks: StackTa
     blocks = (block for segment in segments for block in msgspec.convert(segment.blocks, list[_Block]))
     # The segments are the state at the dump, so the start is worked back from them.
     start = sum(_requested(block) for block in blocks if block.state in held_states) - sum(log.sizes)
-    pool = sum(segment.total_size for segment in segments) - sum(size for _, size in log.reservations)
-    for sizes in (log.sizes, [size for _, size in log.reservations], [start, pool]):
+    pool = sum(segment.total_size for segment in segments) - sum(each.size for each in log.reservations)
+    for sizes in (log.sizes, [each.size for each in log.reservations], [start, pool]):
         check_sizes(sizes)
     log.start, log.reserved_start = start if start >= 0 else None, pool if pool >= 0 else None
     return log
@@ -143,12 +159,18 @@ def _replay(entries: list[_Entry], free: str, stacks: StackTable) -> MemoryLog:
             events.append(entry)
         elif entry.action in POOL_SIGNS:
             log.reservations.append(Reservation(len(events), POOL_SIGNS[entry.action] * entry.size))
+            if POOL_SIGNS[entry.action] < 0:
+                log.emptyings.append(Emptying(len(events), pool_number(entry.pool_id)))
         elif entry.action == "oom":
             log.out_of_memory.append(OutOfMemory(len(events), entry.size, stacks.origin(entry.frames)[0]))
     log.sizes = [event.size if event.action == "alloc" else -event.size for event in events]
     log.addresses = [event.addr for event in events if event.addr is not None]
     if len(log.addresses) != len(events):
         raise Damaged("an allocation or a free has no address")
+    log.streams = [event.stream for event in events]
+    log.graph_pools = {
+        index: pool for index, event in enumerate(events) if (pool := pool_number(event.pool_id))
+    }
     times = [event.time_us for event in events if event.time_us is not None]
     log.times = times if len(times) == len(events) else None
     origins = [stacks.origin(event.frames) for event in events]

@@ -4,12 +4,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from textwrap import TextWrapper
 from typing import NamedTuple
 
+from pytest_gpumem.gate.budgets import parse_tolerance
 from pytest_gpumem.gate.results import Problem, Result, Violation
 from pytest_gpumem.measuring.measured import FIGURES, Blame, Holder
 from pytest_gpumem.report.trace_text import printable
 from pytest_gpumem.sizes import format_size
 
 _SHOWN_SITES = 4
+_BUDGETS = {"peak": "max_peak", "unreleased": "max_leak", "footprint": "fits"}
 _WRAPPER = TextWrapper(79, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
 
 
@@ -19,17 +21,19 @@ def failure_text(result: Result, findings: Sequence[Violation | Problem], comman
     violations = [each for each in findings if isinstance(each, Violation)]
     lines: list[str] = []
     explained = set()
-    for violation in sorted(violations, key=lambda each: FIGURES.index(each.figure)):
-        subject = violation.figure, violation.device, violation.region
+    for violation in sorted(violations, key=lambda each: each.figure == "unreleased"):
+        subject = violation.figure, violation.device, violation.region, violation.fixture
         if subject not in explained:  # over both budget and baseline
             explained.add(subject)
-            lines += [*_headline(result, violation), "", *_sites(result, violation), ""]
+            lines += [*_headline(result, violation), ""]
+            details = [line for text in violation.details for line in _WRAPPER.wrap(text)]
+            lines += [*details, *[""] * bool(details), *_sites(result, violation), ""]
     if any(violation.figure == "unreleased" for violation in violations):
         lines += [line for holder in result.holders for line in _holder(holder)]
     for problem in problems:
         lines += f"gpumem: {problem_text(problem)}".split("\n")
     lines += _remarks(result)
-    for figure, keyword in zip(FIGURES, ("max_peak", "max_leak"), strict=True):
+    for figure, keyword in _BUDGETS.items():
         if needed := [each.actual for each in violations if each.baseline is None and each.figure == figure]:
             lines.append(f"If this is intended, raise the budget: {keyword}={max(needed)} or more")
     if any(violation.baseline is not None for violation in violations):
@@ -54,11 +58,15 @@ def _largest(sites: Sequence[Blame]) -> list[str]:
 
 def _headline(result: Result, violation: Violation) -> list[str]:
     what = violation.figure if violation.region is None else f"peak of region {violation.region!r}"
-    where = f" on {violation.device}" if len(result.devices) > 1 else ""
+    what = what if violation.fixture is None else f"fixture {violation.fixture!r}: {what}"
+    where = f" on {violation.device}" if len(result.devices) > 1 and violation.device else ""
     kind, reference = (
         ("budget", violation.limit) if violation.baseline is None else ("baseline", violation.baseline)
     )
-    tolerance = "" if violation.baseline is None else f" (the baseline + {result.tolerance})"
+    tolerance = f" ({result.budgets.card})" if violation.figure == "footprint" and result.budgets.card else ""
+    if violation.baseline is not None:
+        has_noise = violation.limit - reference > parse_tolerance(result.tolerance).allowance(reference)
+        tolerance = f" (the baseline + {result.tolerance}{' + known noise' * has_noise})"
     return [
         f"gpumem: {what}{where} is {format_size(violation.actual)}, "
         f"{format_size(violation.actual - reference)} over the {kind} of {format_size(reference)}",
@@ -72,7 +80,9 @@ def _sites(result: Result, violation: Violation) -> list[str]:
     baseline, changes = result.baseline, []
     if (
         baseline is not None
+        and violation.figure in FIGURES
         and violation.region is None
+        and violation.fixture is None
         and violation.actual == getattr(result, violation.figure)
     ):
         total = getattr(baseline, violation.figure)

@@ -4,14 +4,17 @@ from collections import Counter
 from itertools import zip_longest
 from typing import get_args
 
-from pytest_gpumem.gate.results import Result, Run, Status
+from pytest_gpumem.gate.results import Budgets, Result, Run, Status
 from pytest_gpumem.report.failure import problem_headline
+from pytest_gpumem.report.fixtures import fixture_rows, fixture_totals
 from pytest_gpumem.sizes import format_size
 
 HEADERS = ("test", "peak", "baseline", "change", "unreleased", "budget", "status")
 
 _URGENCY = get_args(Status)
 _SHOWN_NOTES = 10
+_NAMED = 3
+_NOTABLE_CLIMB = 1 << 20
 
 
 def _is_failure(result: Result) -> bool:
@@ -20,7 +23,7 @@ def _is_failure(result: Result) -> bool:
 
 
 def shown_results(run: Run, top: int) -> tuple[list[Result], int]:
-    """All failures, then `top` each of unmeasured, doubtful and other tests; and how many that leaves out."""
+    """Failures, `top` each of unmeasured, doubtful and other tests, then fixtures; and the tests left out."""
     results = sorted(run.tests, key=lambda result: (-(result.peak or 0), result.nodeid))
     failures = [result for result in results if _is_failure(result)]
     failures.sort(key=lambda result: (result.outcome != "failed", _URGENCY.index(result.status)))
@@ -30,11 +33,15 @@ def shown_results(run: Run, top: int) -> tuple[list[Result], int]:
         sure = "doubtful" if result.read_unknown else "measured"
         groups["unmeasured" if result.status == "unmeasured" else sure].append(result)
     shown = failures + [result for group in groups.values() for result in group[: top or None]]
-    return shown, len(results) - len(shown)
+    return shown + fixture_rows(run, top), len(results) - len(shown)
 
 
 def _has_figures(result: Result) -> bool:
-    return result.allocations != 0 or result.baseline is not None or result.budgets.max_peak is not None
+    return (
+        result.allocations != 0
+        or bool(result.baseline and result.baseline.peak)
+        or result.budgets != Budgets()
+    )
 
 
 def cells(result: Result) -> list[str]:
@@ -90,7 +97,24 @@ def notes(run: Run, rows: list[Result]) -> list[str]:
         lines[_SHOWN_NOTES:] = [
             f"{len(lines) - _SHOWN_NOTES} more kinds of note are in --gpumem-json's report."
         ]
-    return lines + run.notes
+    return lines + _left_behind(run) + run.notes
+
+
+def _left_behind(run: Run) -> list[str]:
+    """Who made the level climb from test to test."""
+    left = [(each.left_in_all, f"fixture {each.name}", each.leak_sites) for each in fixture_totals(run)]
+    for result in run.tests:
+        left.append(
+            ((result.unreleased or 0) - (result.earlier_freed or 0), result.name, result.unreleased_blame)
+        )
+    left = sorted((each for each in left if each[0] > 0), key=lambda each: (-each[0], each[1]))
+    if (total := sum(size for size, *_ in left)) < _NOTABLE_CLIMB:
+        return []
+    named = []
+    for size, name, sites in left[:_NAMED]:
+        place = next((f" ({site.path}:{at.line})" for site in sites for at in site.lines), "")
+        named.append(f"{format_size(size)} by {name}{place}")
+    return [f"{format_size(total)} was left allocated, most of all: {', '.join(named)}."]
 
 
 def conclusion(run: Run, next_step: str | None = None) -> str:

@@ -3,11 +3,15 @@
 from dataclasses import asdict
 from typing import Any
 
+from msgspec import to_builtins
+
 from pytest_gpumem.analysis.activity import gpu_time
 from pytest_gpumem.analysis.breakdown import Grouping, break_down, changes, groupings, parts
 from pytest_gpumem.analysis.figures import Figures
 from pytest_gpumem.analysis.gated_devices import trace_notes
 from pytest_gpumem.analysis.profile import profile_log
+from pytest_gpumem.analysis.sites import SiteFinder
+from pytest_gpumem.measuring.segments import explain_segments
 from pytest_gpumem.report.trace_text import format_count, page, section, table
 from pytest_gpumem.sizes import format_size
 from pytest_gpumem.trace import Trace
@@ -36,6 +40,11 @@ def summarise(trace: Trace, devices: list[str], explained: list[str]) -> dict[st
             name: None if us is None else round(us, 3) for name, us in gpu_time(trace)._asdict().items()
         },
         "breakdowns": breakdowns,
+        "reserved": [
+            {"device": device, **to_builtins(found)}
+            for device in explained
+            if (found := explain_segments(profiles[device], SiteFinder())) and found.sites
+        ],
         "notes": trace_notes(trace),
     }
 
@@ -49,12 +58,23 @@ def summary_text(summary: dict[str, Any], title: str, top: int | None) -> str:
     headers = ["blocks" if name == "unreleased_count" else name for name in names]
     sections = [section(f"{title} ({summary['source']})", table(["device", *headers], rows))]
     sections += (breakdown_text(found, top) for found in summary["breakdowns"])
+    sections += (_reserved_text(found, top) for found in summary["reserved"])
     if summary["gpu_time_us"]["busy"] is not None:
         busy, memory, idle = (
             f"{summary['gpu_time_us'][name] / 1000:,.3f} ms" for name in ("busy", "memory", "idle")
         )
         sections.append(f"GPU time: busy {busy}, of which copies and sets {memory}; idle {idle}")
     return page(sections, summary["notes"])
+
+
+def _reserved_text(found: dict[str, Any], top: int | None) -> str:
+    rows = []
+    for site in found["sites"][:top]:
+        share = {"name": site["site"], "lines": [at["line"] for at in site["lines"]]}
+        rows.append([_with_lines(share), format_size(site["size"])])
+    title = f"{found['device']}: reserved, as from an empty cache, by the site that asked"
+    sites = section(title, table(["site", "size"], rows), len(found["sites"]) - len(rows))
+    return "\n".join([sites, *found["explanation"]])
 
 
 def breakdown_text(found: dict[str, Any], top: int | None) -> str:

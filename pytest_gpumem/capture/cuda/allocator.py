@@ -39,6 +39,7 @@ class Listener(Protocol):
 
     def on_cuda_started(self) -> None: ...
     def on_poll(self) -> None: ...
+    def on_cache_emptied(self) -> None: ...
     def around_backward(self, run: Callable[[], Any]) -> Any: ...
     def around_workspace_clear(self, clear: Callable[[], None]) -> None: ...
     def around_history_switch(self, switch: Callable[[], None]) -> None: ...
@@ -67,6 +68,7 @@ class Allocator:
         intercept("history switch", self._on_history_switch)
         intercept("caching switch", self._on_caching_switch)
         intercept("totals reset", self._on_totals_reset)
+        intercept("cache emptied", self._on_cache_emptied)
         intercept("graph capture", self._on_capture)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._on_fork)
@@ -160,6 +162,11 @@ class Allocator:
             totals = self.totals(device) if self.devices() else Totals(0, 0, 0)
             reset(device)
             self._before_reset[device] = totals
+
+    def _on_cache_emptied(self, empty: Callable[[], None]) -> None:
+        empty()
+        if self.listener is not None:
+            self.listener.on_cache_emptied()
 
     def _on_capture(self, begin: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self.captured_graph = True

@@ -7,13 +7,14 @@ from itertools import accumulate, compress, count, islice
 from pytest_gpumem.capture.cuda.allocator import Totals
 from pytest_gpumem.capture.cuda.history import Entry, Stats
 from pytest_gpumem.capture.cuda.stacks import LazyStacks
-from pytest_gpumem.trace import POOL_SIGNS, MemoryLog, OutOfMemory, Reservation
+from pytest_gpumem.trace import POOL_SIGNS, Emptying, MemoryLog, OutOfMemory, Reservation, pool_number
 
 
 class DeviceLog:
     def __init__(self, stats: Stats, totals: Totals, stacks: LazyStacks) -> None:
         self._at_start = self._logged = totals
         self._sizes, self._addresses, self._times = array("q"), array("Q"), array("d")
+        self._streams = array("Q")
         # Kept as they come, so that a scope late in a long recording need not add up all that went before.
         self._levels, self._reserved_levels = array("q"), array("q")
         self._level, self._reserved = (
@@ -25,6 +26,7 @@ class DeviceLog:
             self._addresses,
             self._times,
             stacks,
+            streams=self._streams,
             start=self._level,
             levels=self._levels,
             reserved_start=self._reserved,
@@ -35,7 +37,7 @@ class DeviceLog:
     def position(self, totals: Totals) -> int:
         return totals.events - self._at_start.events
 
-    def append(self, entries: list[Entry], totals: Totals, overlaps: bool) -> bool:
+    def append(self, entries: list[Entry], totals: Totals, overlaps: bool, has_pools: bool) -> bool:
         """Log the entries that the counters say are new. False if the two disagree."""
         events: list[Entry] = []
         others: list[tuple[int, Entry]] = []
@@ -60,6 +62,10 @@ class DeviceLog:
         for position, entry in others:
             if position >= old:
                 self._append_other(entry, len(self._sizes) + position - old, position == old and old > 0)
+        self._streams.extend([event["stream"] for event in events])
+        if has_pools:
+            pools = enumerate((pool_number(event.get("pool_id")) for event in events), len(self._sizes))
+            self.log.graph_pools.update((index, pool) for index, pool in pools if pool)
         self._sizes.extend(sizes)
         self._levels.extend(islice(accumulate(sizes, initial=self._level), 1, None))
         self._level += sum(sizes)
@@ -75,6 +81,9 @@ class DeviceLog:
         sign = POOL_SIGNS.get(entry["action"])
         if sign is not None:
             reservation = Reservation(position, sign * entry["size"])
+            if pool := pool_number(entry.get("pool_id")):
+                self.log.graph_reservations.append(reservation)
+                self.log.emptyings += [Emptying(position, pool)] * (sign < 0)
             if not (maybe_seen and (sign < 0 or reservation in self.log.reservations[-8:])):
                 self.log.reservations.append(reservation)
                 self._reserved += reservation.size

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from pytest_gpumem import stdlib
 from pytest_gpumem.capture.bindings import calls
+from pytest_gpumem.trace import AllocatorSettings
 
 Entry = dict[str, Any]
 Stats = dict[str, Any]
@@ -39,6 +40,8 @@ class Fetched(NamedTuple):
 class History:
     def __init__(self) -> None:
         self.is_ours = False
+        self.settings = AllocatorSettings()
+        """As of the last fetch."""
         self._with_stacks = True
         self._fetched: list[int] = []
         """For each device, how many of the entries in our history were fetched before."""
@@ -138,6 +141,7 @@ class History:
             deque(chain(steps, undo), 0)
         finally:
             deque(undo, 0)
+        self.settings = AllocatorSettings.from_snapshot(snapshot[0].get("allocator_settings", {}))
         return (snapshot[0]["device_traces"], after) if before == after else None
 
 

@@ -14,6 +14,7 @@ from pytest_gpumem.capture.profiler import ProfilerSession
 from pytest_gpumem.capture.recorder import (
     TORCH_ERRORS,
     Mark,
+    Pinned,
     Recorder,
     RecordOptions,
     Stretch,
@@ -22,7 +23,7 @@ from pytest_gpumem.capture.recorder import (
 )
 from pytest_gpumem.gc_pause import collector_paused
 from pytest_gpumem.notes import Note
-from pytest_gpumem.trace import Stack, Trace
+from pytest_gpumem.trace import Emptying, Stack, Trace
 
 SITE_LIMIT = 500_000
 """Allocations past this many have no stack, unless a figure depends on sites."""
@@ -77,7 +78,9 @@ class CudaRecorder(Recorder):
         allocator = self._allocator
         devices = range(allocator.devices())
         stats = list(map(calls.memory_stats, devices))
-        allocator.history.start()
+        allocator.history.start(with_stacks=not self.options.only_frees)
+        if calls.reset_pinned_peak is not None:
+            calls.reset_pinned_peak()
         allocator.keep_polling()
         if stats != list(map(calls.memory_stats, devices)):  # another thread is at work
             fetched = allocator.history.fetch(len(devices))
@@ -104,7 +107,8 @@ class CudaRecorder(Recorder):
                 if not self._logs and self._allocator.devices():
                     self.blind = self.blind or _START_UNSEEN
                 self._read_history()
-                self._identify_workspaces()
+                if not self.options.only_frees:
+                    self._identify_workspaces()
             except TORCH_ERRORS as error:
                 self.blind = unusable_torch(error)
         return True
@@ -113,10 +117,15 @@ class CudaRecorder(Recorder):
         """Even when the counters show nothing new: they are the cross-check, and may have been reset."""
         if self.blind or not self._logs:
             return []
-        fetched = self._allocator.history.fetch(len(self._logs), clear=clear)
+        allocator = self._allocator
+        fetched = allocator.history.fetch(len(self._logs), clear=clear)
         for device, log in enumerate(self._logs.values()):
-            totals = fetched and self._allocator.totals(device, fetched.stats[device])
-            if not (fetched and totals and log.append(fetched.entries[device], totals, fetched.overlaps)):
+            totals = fetched and allocator.totals(device, fetched.stats[device])
+            log.log.settings = allocator.history.settings
+            entries = fetched.entries[device] if fetched else []
+            if not (
+                fetched and totals and log.append(entries, totals, fetched.overlaps, allocator.captured_graph)
+            ):
                 self.blind = _INTERRUPTED
         return fetched.entries if fetched and not self.blind else []
 
@@ -175,6 +184,25 @@ class CudaRecorder(Recorder):
             self.own_events.setdefault(name, set()).update(own)
             log.take_survivors_sized(sizes)
 
+    def pinned(self) -> Pinned | None:
+        if calls.pinned_stats is None:
+            return None
+        if not self._logs:
+            return Pinned()
+        used = calls.pinned_stats().get("active_bytes")
+        return used and Pinned(used["current"], used["peak"], used["allocated"])
+
+    def workspace_size(self) -> int | None:
+        return max(workspaces.current_sizes(), default=0) if self._allocator.devices() else 0
+
+    def empty_cache(self) -> None:
+        calls.empty_cache()
+
+    def on_cache_emptied(self) -> None:
+        now = self.mark()
+        for name, log in self._logs.items():
+            log.log.emptyings.append(Emptying(now.on(name)))
+
     def around_backward(self, run: Callable[[], Any]) -> Any:
         stack = users_stack(stdlib.get_frame(1), self.options.is_users)
         if not stack:
@@ -216,4 +244,9 @@ class CudaRecorder(Recorder):
                 self._allocator.history.stop()
 
 
-hide_from_compiler(CudaRecorder.mark, CudaRecorder.around_backward, CudaRecorder.around_workspace_clear)
+hide_from_compiler(
+    CudaRecorder.on_cache_emptied,
+    CudaRecorder.mark,
+    CudaRecorder.around_backward,
+    CudaRecorder.around_workspace_clear,
+)

@@ -4,15 +4,13 @@
 """
 
 import os
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
-from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
 from typing import Any
 
+from pytest_gpumem.dryrun.after_import import after_import
 from pytest_gpumem.errors import GpumemError
 
 BUDGET_VARIABLE = "GPUMEM_DRY_RUN_VALUES"
@@ -49,7 +47,8 @@ def account(size: int, *, is_compiler: bool = False) -> Iterator[None]:
 
 @cache
 def start_with_torch() -> None:
-    sys.meta_path.insert(0, _AfterImport({"torch": _load, "torch._inductor.compile_fx": _patch_inductor}))
+    after_import("torch", _load)
+    after_import("torch._inductor.compile_fx", _patch_inductor)
 
 
 def _load() -> None:
@@ -65,22 +64,3 @@ def _load() -> None:
 
 def _patch_inductor() -> None:
     import_module(f"{__name__}.compiled").patch(_native)
-
-
-class _AfterImport:
-    """Importing these ourselves would cost seconds, in every process."""
-
-    def __init__(self, actions: dict[str, Callable[[], None]]) -> None:
-        self._actions = actions
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name in self._actions else None
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def execute_then_act(module: ModuleType) -> None:
-                execute(module)
-                self._actions.pop(name, lambda: None)()
-
-            vars(spec.loader)["exec_module"] = execute_then_act
-        return spec

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pytest_gpumem.errors import GpumemError
 from pytest_gpumem.gate.baselines.syntax import BadBaseline, Field, parse
-from pytest_gpumem.gate.results import DeviceEntry, Entry, Peak
+from pytest_gpumem.gate.results import DeviceEntry, Entry, FixtureEntry, Peak
 from pytest_gpumem.sizes import format_size, parse_size
 from pytest_gpumem.text_files import decode
 
@@ -16,10 +16,11 @@ MAX_BYTES = 32 << 20
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
 _TOP_KEYS: dict[int, tuple[str, ...]] = {1: ("format", "torch", "threads", "tests")}
 _TOP_KEYS[2] = (*_TOP_KEYS[1], "plugin", "card")
+_OPTIONAL_SIZES = ("reserved_peak", "pinned", "garbage")
 _ENTRY_KEYS: dict[int, tuple[str, ...]] = {
     1: ("peak", "unreleased", "unreleased_count", "peak_sites", "unreleased_sites", "regions", "devices")
 }
-_ENTRY_KEYS[2] = (*_ENTRY_KEYS[1], "device_indices", "read_unknown")
+_ENTRY_KEYS[2] = (*_ENTRY_KEYS[1], "device_indices", "read_unknown", *_OPTIONAL_SIZES, "fixtures")
 _NOTHING = Field(1, "")
 
 
@@ -108,6 +109,15 @@ def _entry(entry: Field, version: int) -> Entry:
         raise BadBaseline(devices.line, "needs a list here. Write `- {peak: size}` for each device.")
     if not _is_null(indices := fields.get("device_indices", _NOTHING)):
         result.device_indices = _indices(indices, len(result.each_device()))
+    for key in _OPTIONAL_SIZES:
+        if key in fields and (size := _unless_null(fields, key)) is not None:
+            setattr(result, key, size)
+    for name, fixture in _mapping(
+        fields.get("fixtures", _NOTHING), "`name: {peak: size, held: size}`"
+    ).items():
+        sizes = _figures(fixture, FixtureEntry.__struct_fields__)
+        held, unreleased, garbage = (_unless_null(sizes, key) for key in ("held", "unreleased", "garbage"))
+        result.fixtures[name] = FixtureEntry(_size(sizes["peak"]), held or 0, unreleased, garbage or 0)
     if not _is_null(flag := fields.get("read_unknown", _NOTHING)):
         result.read_unknown = _switch(flag)
     return result

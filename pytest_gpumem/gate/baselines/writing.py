@@ -76,8 +76,8 @@ def _joined(lines: list[str]) -> str:
 
 
 def _header(entries: Mapping[str, Entry], origin: Origin) -> str:
-    """Format 1 wherever it will do, which is on CPU."""
-    if origin.card or any(entry.device_indices or entry.read_unknown for entry in entries.values()):
+    """Format 1 wherever it will do."""
+    if origin.card or any(_format_2_lines(entry, "") for entry in entries.values()):
         values = {"format": 2, **origin._asdict()}
     else:
         values = {"format": 1, "torch": origin.torch, "threads": origin.threads}
@@ -109,11 +109,24 @@ def _entry(name: str, entry: Entry, indent: str = "  ") -> str:
         lines.append(f"{inner}devices:")
         for device in entry.devices:
             lines.append(f"{inner}  - {{peak: {device.peak}, unreleased: {_number(device.unreleased)}}}")
-    if entry.device_indices:
-        lines.append(f"{inner}device_indices: {entry.device_indices}")
-    if entry.read_unknown:
-        lines.append(f"{inner}read_unknown: true")
-    return "\n".join(lines) + "\n"
+    return "\n".join(lines + _format_2_lines(entry, inner)) + "\n"
+
+
+def _format_2_lines(entry: Entry, indent: str) -> list[str]:
+    values = {
+        "device_indices": entry.device_indices or None,
+        "read_unknown": "true" if entry.read_unknown else None,
+        "reserved_peak": entry.reserved_peak,
+        "pinned": entry.pinned,
+        "garbage": entry.garbage or None,
+    }
+    lines = [f"{indent}{key}: {value}" for key, value in values.items() if value is not None]
+    lines += [f"{indent}fixtures:"] * bool(entry.fixtures)
+    for name, each in sorted(entry.fixtures.items()):
+        sizes = f"peak: {each.peak}, held: {each.held}, unreleased: {_number(each.unreleased)}"
+        garbage = f", garbage: {each.garbage}" if each.garbage else ""
+        lines.append(f"{_key(name, indent + '  ')} {{{sizes}{garbage}}}")
+    return lines
 
 
 def _number(size: int | None) -> str:

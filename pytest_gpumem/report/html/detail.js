@@ -17,8 +17,24 @@ async function unpack(packed) {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream('deflate'))).json();
 }
 
-function violationText({figure, limit, actual, device, region, baseline}) {
-  const what = `${figure === 'peak' ? 'Peak' : 'Unreleased memory'}${region === null ? '' : ` of region ${region}`}`;
+const FIGURE_NAMES = {
+  peak: 'Peak',
+  unreleased: 'Unreleased memory',
+  reserved_peak: 'Reserved memory',
+  held: 'Held memory',
+  footprint: 'Footprint',
+};
+
+function violationTexts(violation) {
+  const {figure, fixture, sites, details} = violation;
+  // The sections below have the lines of the body's own peak and unreleased memory.
+  const lines = fixture || !['peak', 'unreleased'].includes(figure) ? sites : [];
+  return problemTexts({text: violationText(violation), place: null, sites: lines, details});
+}
+
+function violationText({figure, limit, actual, device, region, fixture, baseline}) {
+  const owner = fixture ? ` of fixture ${fixture}` : region === null ? '' : ` of region ${region}`;
+  const what = `${FIGURE_NAMES[figure]}${owner}`;
   const rule =
     baseline === null
       ? `budget of ${sizeText(limit)}`
@@ -237,7 +253,7 @@ function drawDetail(container, subject, pictures, view) {
     container,
     subject.nodeid !== undefined && html('h2', {}, statusBadge(subject), ' ', subject.nodeid),
     messages('violations', [
-      ...(subject.violations ?? []).map(violationText),
+      ...(subject.violations ?? []).flatMap(violationTexts),
       ...(subject.problems ?? []).flatMap(problemTexts),
       ...(subject.status === 'out-of-memory' ? [] : (picture?.out_of_memory ?? [])).map(
         ([, size]) => `Out of memory: a request for ${sizeText(size)} failed.`,

@@ -16,6 +16,7 @@ from pytest_gpumem.analysis.picture import Picture
 from pytest_gpumem.analysis.profile import profile_trace
 from pytest_gpumem.analysis.sites import SiteFinder
 from pytest_gpumem.gate.results import Result, Run
+from pytest_gpumem.report.fixtures import fixture_rows
 from pytest_gpumem.trace import Trace
 
 _SCRIPTS = ("dom.js", "units.js", "table.js", "chart.js", "operators.js", "detail.js", "main.js")
@@ -23,7 +24,7 @@ _SCRIPTS = ("dom.js", "units.js", "table.js", "chart.js", "operators.js", "detai
 
 def run_page(run: Run) -> str:
     facts = [f"platform {run.platform}", f"torch {run.torch}", run.device]
-    tests = [_test(result) for result in run.tests]
+    tests = [_test(result) for result in [*run.tests, *fixture_rows(run, 0)]]
     return _page("pytest-gpumem report", facts, run.notes, dry_run=run.dry_run, tests=tests)
 
 

@@ -1,0 +1,52 @@
+"""The last lines of a program under the `dry-run` command: its peak, and the card's headroom."""
+
+import atexit
+import os
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from pytest_gpumem.dryrun.machines import CONTEXT_SIZE, Machine
+from pytest_gpumem.sizes import format_size
+
+VARIABLE = "GPUMEM_DRY_RUN_SUMMARY"
+
+_RESETS = ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats")
+
+
+def print_at_exit(machine: Machine) -> None:
+    """Once torch is imported."""
+    torch, process = sys.modules["torch"], os.getpid()
+    highest: dict[int, tuple[int, int]] = {}
+
+    def remember() -> None:
+        for device in range(torch._C._cuda_getDeviceCount() if torch.cuda.is_initialized() else 0):
+            stats = torch._C._cuda_memoryStats(device)
+            peak, reserved = (stats[f"{name}_bytes"]["all"]["peak"] for name in ("requested", "reserved"))
+            before = highest.get(device, (0, 0))
+            highest[device] = max(peak, before[0]), max(reserved, before[1])
+
+    def remembering(reset: Callable[..., Any]) -> Callable[..., Any]:
+        return wraps(reset)(lambda *args: remember() or reset(*args))  # type: ignore[func-returns-value]
+
+    @atexit.register
+    def print_summary() -> None:
+        if os.getpid() == process:  # not in a fork
+            remember()
+            for device, (peak, reserved) in highest.items():
+                if reserved:
+                    print(_line(machine, device, peak, reserved), file=sys.stderr)
+
+    for name in (name for name in _RESETS if hasattr(torch._C, name)):
+        setattr(torch._C, name, remembering(getattr(torch._C, name)))
+
+
+def _line(machine: Machine, device: int, peak: int, reserved: int) -> str:
+    room = machine.capacity - reserved - CONTEXT_SIZE
+    rank = f"rank {os.environ['RANK']}, " if "RANK" in os.environ else ""
+    return (
+        f"gpumem: {rank}cuda:{device}: peak {format_size(peak)}, reserved {format_size(reserved)}; "
+        f"{format_size(abs(room))} {'of headroom' if room >= 0 else 'too much'} on {machine.gpu}, "
+        f"after an estimated {format_size(CONTEXT_SIZE)} for CUDA's context"
+    )
