@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-EXAMPLE = Path(__file__).resolve().parents[1] / "examples/dry_run"
+EXAMPLE = Path(__file__).resolve().parents[1] / "examples/dry_run/test_7b_training_step.py"
 ROUNDS = 7
 
 

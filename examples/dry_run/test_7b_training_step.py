@@ -1,7 +1,7 @@
 """Gate a training step of a 7-billion-parameter language model, with no GPU.
 
-pytest examples/dry_run --gpumem-dry-run=h100    # passes
-pytest examples/dry_run --gpumem-dry-run=l4      # fails: CUDA out of memory
+pytest examples/dry_run -k 7b --gpumem-dry-run=h100    # passes
+pytest examples/dry_run -k 7b --gpumem-dry-run=l4      # fails: CUDA out of memory
 """
 
 import pytest

@@ -1,7 +1,7 @@
 """Likely causes of a violation, and what a run's baselines leave ungated."""
 
+import re
 from collections.abc import Sequence
-from itertools import takewhile
 
 from msgspec.json import encode
 
@@ -11,6 +11,7 @@ from pytest_gpumem.gate.comparison import compare, lacks_figures
 from pytest_gpumem.gate.results import Result, Run, Violation
 from pytest_gpumem.measuring.measured import Holder
 
+_WIDER_FIXTURE = re.compile(r"the \w+-scoped fixture \w+")
 _SIGNS_OF_A_LEAK = frozenset({"graph", "hook", "exception", "view", "key", "cached-object"})
 
 
@@ -23,8 +24,9 @@ def find_hints(
     *,
     drew_unseeded: bool,
     baseline_read_unknown: bool,
+    may_stay_in: str | None,
 ) -> list[str]:
-    """`name` is the test's, and `origin` its baseline's."""
+    """`name` is the test's, and `origin` its baseline's. `may_stay_in` is a wider fixture that it uses."""
     hints = []
     if any(violation.baseline is not None for violation in violations):
         if origin.torch not in (None, run.torch):
@@ -40,12 +42,13 @@ def find_hints(
             hints.append(f"The baseline {cause}, so the test may have taken another path then.")
     if drew_unseeded:
         hints.append("The test drew random numbers. If they decide its shapes, add --gpumem-seed=0.")
-    wide = (holder.path or "" for holder in holders if "-scoped fixture " in (holder.path or ""))
-    if (path := next(wide, None)) and not any(violation.fixture for violation in violations):
-        fixture = "".join(takewhile(lambda letter: letter not in ".[,", path))
+    paths = (holder.path or "" for holder in holders)
+    sure = next(filter(None, map(_WIDER_FIXTURE.match, paths)), None)
+    where = f"stays in {sure[0]}" if sure else f"may stay in the fixture {may_stay_in}"
+    if (sure or may_stay_in) and not any(violation.fixture for violation in violations):
         hints.append(
-            f"This memory stays in {fixture}, so the first test that needs it pays, and which one fails "
-            "depends on their order. If it is shared state, as an optimizer's, make it in the fixture."
+            f"This memory {where}. The first test that needs it then pays, so which one fails depends on "
+            "their order. If it is shared state, as an optimizer's, make it in the fixture."
         )
     test_function = "::" + name.partition("[")[0].rpartition("::")[2]
     caches = [encode(holder.site).decode() for holder in holders if not holder.site.endswith(test_function)]
@@ -78,6 +81,7 @@ def _looks_like_cache(holder: Holder, violations: Sequence[Violation]) -> bool:
     """Advice to ignore a real leak would do harm, so any sign of one counts against it."""
     sites = (site for each in violations if each.figure == "unreleased" for site in each.sites)
     appends = any(".append(" in at.source for site in sites if site.site == holder.site for at in site.lines)
-    if "::" not in holder.site or appends or _SIGNS_OF_A_LEAK.intersection(holder.causes):
+    in_a_list = re.search(r"\[\d+\]", holder.path or "") and any(each.fixture for each in violations)
+    if "::" not in holder.site or appends or in_a_list or _SIGNS_OF_A_LEAK.intersection(holder.causes):
         return False
     return "global" in holder.causes or "cache" in f"{holder.path} {holder.site}".lower()

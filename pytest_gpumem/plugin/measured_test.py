@@ -297,6 +297,11 @@ class MeasuredTest:
         reference, run, hints = self._reference(measured), self._context.run, []
         if verdict.violations:
             drew = self._random_state is not None and randomness.drew_since(self._random_state)
+            # A peak fails before it is known whether what survived the body will stay.
+            is_unsettled = (
+                self.body is not None and self.body.is_recording and self.body.scope.has_survivors()
+            )
+            wide = (name for name, each in measured.fixtures.items() if each.scope != "function")
             hints = find_hints(
                 self._name,
                 verdict.violations,
@@ -305,6 +310,7 @@ class MeasuredTest:
                 run,
                 drew_unseeded=drew,
                 baseline_read_unknown=reference.baseline is not None and reference.baseline.read_unknown,
+                may_stay_in=next(wide, None) if is_unsettled else None,
             )
         return Result(
             nodeid=self.item.nodeid,

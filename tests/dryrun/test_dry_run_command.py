@@ -52,3 +52,11 @@ def test_bad_input(arguments, message):
     assert result.returncode == 2
     assert message in result.stderr
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.dryrun
+def test_it_ends_with_the_peak_and_the_headroom_whatever_the_program_resets():
+    code = "import torch; torch.empty(1 << 30, device='cuda:1'); torch.cuda.empty_cache()\n"
+    code += "torch.cuda.reset_peak_memory_stats(1)"
+    _, line = dry_run("l4x2", "--", sys.executable, "-c", code).stderr.splitlines()
+    assert line.startswith("gpumem: cuda:1: peak 4.00 GiB, reserved 4.00 GiB; 17.5 GiB of headroom on l4")

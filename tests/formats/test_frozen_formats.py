@@ -10,7 +10,7 @@ from pytest_gpumem.analysis.picture import Picture
 from pytest_gpumem.cli import main
 from pytest_gpumem.gate.baselines.reading import Origin, read_baseline
 from pytest_gpumem.gate.baselines.writing import render
-from pytest_gpumem.gate.results import DeviceEntry, Entry, Peak
+from pytest_gpumem.gate.results import DeviceEntry, Entry, FixtureEntry, Peak
 
 HERE = Path(__file__).parent
 REPORT = str(HERE / "report-1.json")
@@ -43,6 +43,14 @@ def test_baseline_format_2():
             2048, 8, 1, devices=[DeviceEntry(2048, 8), DeviceEntry(512, 0)], device_indices=[0, 3]
         ),
     }
+    assert render(file.entries, file.origin) == file.text
+
+
+def test_baseline_format_2_with_fixtures():
+    file = read_baseline((HERE / "baseline-2-fixtures.yaml").read_bytes(), "")
+    fixtures = {"TestIt.setUpClass": FixtureEntry(30, 20, None, 5), "model": FixtureEntry(3, 2, 1)}
+    figures = {"reserved_peak": 2 << 20, "pinned": 1 << 20, "garbage": 512}
+    assert file.entries == {"test_step": Entry(4096, read_unknown=True, fixtures=fixtures, **figures)}
     assert render(file.entries, file.origin) == file.text
 
 

@@ -56,7 +56,7 @@ def test_the_file_is_as_documented(best):
         "    unreleased_sites:\n"
         "      tests/test_model.py::block: 5\n"
         "    regions:\n"
-        "      forward: {peak: 5}\n"
+        "      forward: {peak: 5}\n" + "    reserved_peak: 2097152\n" * (best.device == "cuda")
     )
 
 

@@ -28,6 +28,7 @@ torch.cuda.memory._dump_snapshot(sys.argv[1].partition("=")[2] + "/snapshot.pick
 SURROUNDINGS = {
     "README.md": "import pytest, torch\ndef train_step(): torch.ones(1, device=DEVICE)\n{}",
     "docs/adopting.md": "{}",
+    "docs/fitting.md": "{}",
     "docs/reference.md": "{}\ndef test_it(): assert result.notes == []",
     "docs/dry-run.md": DISTRIBUTED,
     "docs/recorded-traces.md": "import subprocess, sys, pytest_gpumem\n{}",
@@ -48,7 +49,7 @@ def test_every_page_with_python_is_run():
 
 @pytest.mark.parametrize(
     "page",
-    [pytest.param(page, marks=[pytest.mark.cuda] * ("-" in page)) for page in SURROUNDINGS],
+    [pytest.param(page, marks=[pytest.mark.cuda] * ("-" in page or "fitting" in page)) for page in SURROUNDINGS],
 )
 def test_python_examples_pass(best, page):
     best.write(SURROUNDINGS[page].format("\n".join(blocks(page, "python"))))

@@ -241,7 +241,7 @@ def test_with_no_working_cpp_compiler_it_goes_on_and_says_what_it_lacks(cuda, mo
 def test_bugs_that_need_values(cuda, dry_run, monkeypatch, name, more):
     if "generate" in name:
         pytest.importorskip("transformers")
-    source = (Path(__file__).parents[1] / f"cases/values/test_{name}.py").read_text("utf-8")
+    source = (Path(__file__).parents[1] / f"cases/beyond/test_{name}.py").read_text("utf-8")
     (cuda.path / "test_it.py").write_text(source)
     fixed = dry_run("--gpumem-update", "--gpumem-strict")
     assert fixed.code == 0

@@ -84,7 +84,10 @@ def test_under_mocks_of_all_that_the_plugin_calls_figures_are_exact(project, sco
             with pytest_gpumem.measure() as inner:
                 kept.append(block(MIB))
             assert (part.peak, inner.unreleased) == (3 * MIB, MIB)
-        def test_good(gpumem):
+        @pytest.fixture(scope="module")
+        def model(): return block(7)
+        def test_good(gpumem, model):
+            gpumem.assert_scales(block, sizes=[1, 2, 3])
             gpumem.assert_no_growth(lambda: block(100))
             x = torch.ones(8, 8, device=DEVICE, requires_grad=True)
             (x @ x).sum().backward()
@@ -94,6 +97,7 @@ def test_under_mocks_of_all_that_the_plugin_calls_figures_are_exact(project, sco
     bad, good = outcome.tests["test_bad"], outcome.tests["test_good"]
     assert (bad["peak"], bad["unreleased"], bad["regions"]) == (3 * MIB, MIB, {"part": {"peak": 3 * MIB}})
     assert (good["status"], good["unreleased"]) == ("new", 0)
+    assert [good["fixtures"]["model"][key] for key in ("held", "unreleased")] == [7, 0]
     assert "the global test_it.kept[0]" in outcome.output
 
 

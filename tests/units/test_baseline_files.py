@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from pytest_gpumem.errors import GpumemError
 from pytest_gpumem.gate.baselines.reading import MAX_BYTES, Origin, read_baseline
 from pytest_gpumem.gate.baselines.writing import render, rewrite
-from pytest_gpumem.gate.results import DeviceEntry, Entry, Peak
+from pytest_gpumem.gate.results import DeviceEntry, Entry, FixtureEntry, Peak
 
 CLEAN = "format: 1\ntorch: 2.14.1\ntests:\n  test_é:\n    peak: 125829120\n    unreleased: 1000000\n"
 AWKWARD = [
@@ -42,6 +42,13 @@ ENTRIES = st.builds(
     st.dictionaries(NAMES, SIZES, max_size=1),
     st.dictionaries(NAMES, st.builds(Peak, SIZES), max_size=2),
     st.lists(st.builds(DeviceEntry, SIZES, st.none() | SIZES), max_size=2),
+    read_unknown=st.booleans(),
+    reserved_peak=st.none() | SIZES,
+    pinned=st.none() | SIZES,
+    garbage=SIZES,
+    fixtures=st.dictionaries(
+        NAMES, st.builds(FixtureEntry, SIZES, SIZES, st.none() | SIZES, SIZES), max_size=2
+    ),
 )
 
 

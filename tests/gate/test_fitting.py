@@ -1,0 +1,137 @@
+"""`fits=`, `largest()` and `assert_scales()`, which need no baseline."""
+
+import re
+
+import pytest
+
+from pytest_gpumem.dryrun.machines import CONTEXT_SIZE, known_gpus
+
+MIB, GIB = 1 << 20, 1 << 30
+
+
+@pytest.mark.cuda
+def test_fits_counts_a_fixture_that_an_unmarked_test_set_up(cuda):
+    cuda.write("""
+        @pytest.fixture(scope="module")
+        def model(): return block(2 << 30)
+        def test_unmarked(model): pass
+        @pytest.mark.gpumem(max_peak="2G", fits="3G")
+        def test_too_big(model): block(1 << 30)
+        @pytest.mark.gpumem(fits="RTX4090")
+        def test_fits(model): block(1 << 30)
+    """)
+    outcome = cuda.run(report=False).expect(passed=2, failed=1)
+    items = ["2.00 GiB +fixtures: model 2.00 GiB", "1.00 GiB +the body's peak", "0 B +reserved beyond that"]
+    items += [".* workspaces: an estimate", "426 MiB +CUDA's context: an estimate"]
+    outcome.result.stdout.re_match_lines([f" *{item}" for item in items], consecutive=True)
+    test = cuda.run("-k", "test_fits").tests["test_fits"]
+    assert test["budgets"] == {"fits": known_gpus()["rtx4090"].capacity, "card": "rtx4090"}
+    assert 2 * MIB <= test["footprint"] - 3 * GIB - CONTEXT_SIZE <= 64 * MIB
+
+
+@pytest.mark.cuda
+def test_a_footprint_has_a_set_ups_peak_and_nothing_of_other_tests(cuda):
+    cuda.write("""
+        kept = []
+        def test_plain(): block(1 << 30)
+        def test_leaks(): kept.append(block(1 << 30))
+        @pytest.fixture
+        def converted(): block(1 << 30)
+        def test_set_up(converted): pass
+        def test_region(gpumem):
+            weights = block(1 << 29)
+            with gpumem.region("step") as step: block(1 << 29)
+            print("region", step.footprint, step.fixtures)
+    """)
+    outcome = cuda.run("-s").expect(passed=4)
+    (footprint,) = set(outcome.each("footprint").values())
+    assert f"region {footprint} {{}}" in outcome.output
+
+
+def test_fits_on_the_cpu_is_unmeasured_and_a_wrong_card_is_refused(cpu):
+    cpu.write("@pytest.mark.gpumem(fits='24G')\ndef test_it(): block(1)")
+    assert "it needs CUDA or a dry run" in cpu.run().expect(failed=1).words
+    cpu.write("@pytest.mark.gpumem(fits='rtx4009')\ndef test_it(): pass")
+    assert "Did you mean rtx4090?" in cpu.run().output
+
+
+@pytest.mark.cuda
+def test_largest(cuda):
+    cuda.write("""
+        from pytest_gpumem import largest
+        GIB, tried, kept = 1 << 30, [], []
+        @pytest.fixture
+        def model(): return block(GIB)
+        def step(count):
+            tried.append(count)
+            kept.append(block(100 * MIB))  # leftovers
+            block(count * GIB)
+        def test_it(model):
+            assert largest(step, fits="7G", upto=1000) == 5
+            assert len(tried) <= 10
+            assert largest(step, fits="1G", upto=4) == 0
+            assert largest(step, fits="7G", upto=3) == 3
+            with pytest.warns(UserWarning, match="ran out of memory here"):
+                largest(step, fits="900G", upto=500)
+            with pytest.raises(ZeroDivisionError):
+                largest(lambda count: 1 / 0, fits="1G", upto=4)
+    """)
+    assert cuda.run("-Werror::UserWarning", fresh=True).expect(passed=1).each("peak") == {"test_it": 0}
+
+
+def test_largest_says_that_it_needs_cuda(cpu):
+    cpu.write("import pytest_gpumem\ndef test_it(): pytest_gpumem.largest(block, fits='1G', upto=4)")
+    assert "largest() needs CUDA" in cpu.run().expect(failed=1).output
+
+
+SCALES = {
+    "linear": ("block(n * 1000)", "linear", True),
+    "constant": ("block(MIB)", "constant", True),
+    "not constant": ("block(64 * MIB), block(n * 10)", "constant", False),
+    "quadratic": ("block(n * n)", "quadratic", True),
+    "cubic": ("block(n**3 // 100)", "quadratic", False),
+    "a large constant term": ("block(200 * MIB), block(n * n)", "linear", False),
+    "a constant phase, then linear": ("block(3 * MIB); block(n * 4000)", "linear", True),
+    "in chunks": ("[len(block(n * 64)) for _ in range(n // 64)]", "linear", True),
+    "chunks that are kept": ("[block(n * 64) for _ in range(n // 64)]", "linear", False),
+}
+
+
+def test_assert_scales(project):
+    project.write(
+        "\n".join(
+            f"def test_{number}(gpumem):\n    def run(n): {code}\n"
+            f"    gpumem.assert_scales(run, sizes=[1024, 256, 512], at_most={at_most!r})"
+            for number, (code, at_most, _) in enumerate(SCALES.values())
+        )
+    )
+    statuses = dict(zip(SCALES, project.run().each("status").values(), strict=True))
+    assert statuses == {name: "new" if holds else "growing" for name, (*_, holds) in SCALES.items()}
+
+
+def test_quadratic_attention_is_shown_with_its_line(project):
+    project.write("""
+        def attend(length):
+            weights = torch.ones(4096, 4096, device=DEVICE)
+            x = torch.ones(length, 16, device=DEVICE)
+            scores = x @ x.T
+        def test_it(gpumem): gpumem.assert_scales(attend, sizes=[256, 512, 1024], at_most="linear")
+    """)
+    outcome = project.run().expect(failed=1)
+    assert "the peak grows faster than linear. See test_it.py:8" in outcome.output
+    assert re.search(r"1024 +68.1 MiB +4.00 MiB", outcome.output)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("block, sizes=[1, 2, 2]", "needs 3 or more different sizes"),
+        ("block, sizes=4", "needs 3 or more different sizes"),
+        ("block, sizes=[1, 2, 3], at_most='linaer'", "Did you mean linear?"),
+        ("block(1), sizes=[1, 2, 3]", "needs a function"),
+        ("print, sizes=[1, 2, 3]", "had nothing to check"),
+    ],
+)
+def test_assert_scales_never_passes_on_nothing(best, arguments, message):
+    best.write(f"def test_it(gpumem): gpumem.assert_scales({arguments})")
+    assert message in best.run().expect(failed=1).output
