@@ -19,29 +19,13 @@ dryrun.activate(dryrun.active() or dryrun.parse_machine("h100"))
 
 import torch  # noqa: E402
 from torch.testing._internal.common_methods_invocations import op_db  # noqa: E402
-from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only  # noqa: E402
+from torch.utils._pytree import tree_leaves, tree_map  # noqa: E402
 
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
 VERDICTS = ("WRONG", "refused", "reported", "random", "equal")
 """Worst first. `refused` is an error from the CUDA kernel's own checks."""
 # Their results are uninitialised memory.
 UNDEFINED = ("empty", "new_empty", "resize_", "resize_as_")
-
-
-class RoundingOnce(TorchDispatchMode):
-    """CUDA's kernels compute bfloat16 in float32 and round once. Some of the CPU's round at each step."""
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        if (
-            function.is_view
-            or function._schema.is_mutable
-            or getattr(result, "dtype", None) != torch.bfloat16
-        ):
-            return result
-        wide = tree_map_only(torch.Tensor, lambda t: t.float() if t.dtype == torch.bfloat16 else t, args)
-        return result.copy_(function(*wide, **kwargs or {}))
 
 
 def run(op, variant, sample, device, widen=False):
@@ -73,17 +57,18 @@ def run(op, variant, sample, device, widen=False):
     ]
 
 
-def difference(actual, expected, tolerance, is_batch_norm):
+def difference(actual, expected, exact, tolerance, is_batch_norm):
+    """`exact` is `expected` in float32. How far the CPU itself is from that shows what rounding can do."""
     try:
-        for found, wanted in zip(actual, expected, strict=True):
-            scale = 1
+        for found, wanted, precise in zip(actual, expected, exact, strict=True):
+            rounding = 0
             if isinstance(wanted, torch.Tensor) and wanted.layout == torch.strided:
                 if not wanted.numel() and is_batch_norm:  # only CUDA's saves statistics outside training
                     continue
-                if wanted.dtype == torch.bfloat16 and wanted.numel():  # rounding goes with the largest term
-                    scale = max(1, wanted.nan_to_num(0, 0, 0).abs().max().item())
-            options = {"atol": tolerance * scale, "rtol": tolerance, "equal_nan": True, "check_dtype": False}
-            torch.testing.assert_close(found, wanted, **options)
+                if wanted.dtype == torch.bfloat16 and wanted.numel() and wanted.shape == precise.shape:
+                    rounding = 2 * (wanted - precise).nan_to_num(0, 0, 0).abs().max().item()
+            options = {"atol": tolerance + rounding, "rtol": tolerance, "equal_nan": True}
+            torch.testing.assert_close(found, wanted, check_dtype=False, **options)
     except (AssertionError, ValueError) as error:
         return " ".join(str(error).split())[:200]
     except TypeError:
@@ -108,12 +93,10 @@ def judge(op, variant, sample, dtype):
     if error is not None:
         return "refused", error
     settings = TOLERANCES[dtype], "batch_norm" in op.name
-    reason = difference(actual, expected, *settings)
+    reason = difference(actual, expected, expected, *settings)
     if reason and dtype == torch.bfloat16:
-        with suppress(Exception), RoundingOnce():
-            reason = difference(actual, run(op, variant, sample, "cpu"), *settings)
         with suppress(Exception):
-            reason = reason and difference(actual, run(op, variant, sample, "cpu", widen=True), *settings)
+            reason = difference(actual, expected, run(op, variant, sample, "cpu", widen=True), *settings)
     return ("equal", "") if not reason else ("random", "") if "random" in seen else ("WRONG", reason)
 
 

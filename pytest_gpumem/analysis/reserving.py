@@ -117,9 +117,10 @@ class _Cache:
             self._next_address += added
         else:
             added = page if size < _LARGEST_MEDIUM else -(-size // _LARGE_ROUNDING) * _LARGE_ROUNDING
-            # Downwards, as drivers mostly go, and apart, so that blocks never merge across segments.
-            address = self._next_address = self._next_address - added - _SMALLEST
-            self.segments[address], found = (event, added), 0
+            # Upwards, since a tie goes to the older segment, and apart, so that blocks never merge across.
+            address, found = self._next_address, 0
+            self._next_address += added + _SMALLEST
+            self.segments[address] = event, added
         self.reserved += added
         return address, found + added
 

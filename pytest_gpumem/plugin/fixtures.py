@@ -131,7 +131,13 @@ class UsedFixtures:
         return [fixture for fixture in ended if fixture.memory.figures.unreleased]
 
     def ended_wide(self) -> dict[str, LiveFixture]:
-        return {fixture.name: fixture for fixture in self.ended if fixture.is_wide}
+        """Of one that ended twice, as for two parameters, the set-up that is furthest above its baseline."""
+
+        def excess(fixture: LiveFixture) -> int:
+            left = fixture.memory.figures.unreleased or 0
+            return left - (fixture.baseline.unreleased or 0) if fixture.baseline else 0
+
+        return {fixture.name: fixture for fixture in sorted(self.ended, key=excess) if fixture.is_wide}
 
 
 def _name_of(definition: pytest.FixtureDef[Any]) -> str | None:

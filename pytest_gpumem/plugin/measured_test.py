@@ -200,7 +200,7 @@ class MeasuredTest:
         settings, body, traces = self._settings, self.body, None
         payload = {"run": to_builtins(self._context.run), "has_baseline": self._name in self._stored.entries}
         payload["ended_fixtures"] = [
-            to_builtins(each.memory.figures) for each in self.fixtures.ended_wide().values()
+            to_builtins(each.memory.figures) for each in self.fixtures.ended if each.is_wide
         ]
         if not self._has_row():
             return payload

@@ -220,6 +220,6 @@ def test_a_late_collection_fails_no_baseline_that_saw_the_garbage(project, monke
 def test_growth_that_the_tolerances_kibibyte_hides_is_counted(best):
     best.write("def test_it(): block(100)")
     best.gate("--gpumem-update")
-    assert "hides" not in best.gate().output
+    assert "grew by" not in best.gate().output
     best.write("def test_it(): block(900)")
     assert "1 grew by over 2%, which the tolerance's 1 KiB hides" in best.gate().expect(passed=1).words

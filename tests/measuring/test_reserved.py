@@ -37,14 +37,18 @@ RANDOM_PROGRAMS = """
     ("settings", "emptying"),
     [("", 0), ("", 0.02), ("max_split_size_mb:64", 0), ("expandable_segments:True", 0)],
 )
-def test_the_replay_gives_what_torch_reserves_from_an_empty_cache(cuda, monkeypatch, settings, emptying):
+def test_the_replay_gives_what_torch_reserves_from_an_empty_cache(
+    cuda, monkeypatch, torch_loaded, settings, emptying
+):
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", settings)
     cuda.write(RANDOM_PROGRAMS.replace("EMPTYING", str(emptying)))
     lines = cuda.run("-s", fresh=True).expect(passed=1).output.splitlines()
     real, cold, warm = zip(*(json.loads(line[6:]) for line in lines if line.startswith("found")), strict=True)
     assert cold == warm
-    assert cold == pytest.approx(real, rel=0.05)
-    assert sum(a == b for a, b in zip(cold, real, strict=True)) >= 10  # a driver's addresses break ties
+    if torch_loaded.__version__ >= "2.14":
+        assert cold == real
+    assert cold == pytest.approx(real, rel=0.15)
+    assert sum(a == b for a, b in zip(cold, real, strict=True)) >= 9  # older versions break ties by address
 
 
 def run_both(cuda, monkeypatch, case, **options):

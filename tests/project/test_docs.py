@@ -49,7 +49,10 @@ def test_every_page_with_python_is_run():
 
 @pytest.mark.parametrize(
     "page",
-    [pytest.param(page, marks=[pytest.mark.cuda] * ("-" in page or "fitting" in page)) for page in SURROUNDINGS],
+    [
+        pytest.param(page, marks=[pytest.mark.cuda] * ("-" in page or "fitting" in page))
+        for page in SURROUNDINGS
+    ],
 )
 def test_python_examples_pass(best, page):
     best.write(SURROUNDINGS[page].format("\n".join(blocks(page, "python"))))
