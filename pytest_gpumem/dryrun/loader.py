@@ -68,8 +68,9 @@ def activate(machine: Machine, budget: int | None = None) -> None:
     values.start_with_torch()
 
 
+@cache
 def resume() -> None:
-    """For each Python that inherits a dry run. pytest_gpumem.pth calls this."""
+    """For each Python that inherits a dry run. pytest_gpumem.pth calls this, in a venv twice."""
     if (machine := active()) is not None:
         values.start_with_torch()
         if os.environ.get(summary.VARIABLE):

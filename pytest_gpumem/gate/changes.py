@@ -38,6 +38,7 @@ def updated(result: Result, stored: Entry | None) -> Entry | None:
     for name, fixture in entry.fixtures.items():
         if fixture.unreleased is None and name in stored.fixtures:
             fixture.unreleased = stored.fixtures[name].unreleased
+    entry.fixtures = stored.fixtures | entry.fixtures if result.status == "unmeasured" else entry.fixtures
     moved = any(each.regressed or each.improved for each in _compare(result, stored))
     learnt = (stored.unreleased is None and entry.unreleased is not None) or (
         entry.device_indices and not stored.device_indices

@@ -268,6 +268,12 @@ def _unused_baseline(measured: Measured, reference: Reference) -> Iterator[Findi
             text = f"region {name!r} has a baseline and did not run"
             yield Note("unused-baseline", f"{text}. If that is intended, run with --gpumem-update")
             yield from _under_strict(reference, text)
+    for name in (name for name in baseline.fixtures if measured.total.peak is not None):
+        if name in measured.fixtures and measured.fixtures[name].peak is None:
+            text = f"fixture {name!r} has a baseline and could not be measured"
+            yield "unmeasured"
+            yield Note("unused-baseline", f"{text} ({measured.fixtures[name].note})")
+            yield from _under_strict(reference, text)
     if (policy.update or policy.ratchet) and is_blind(measured, baseline):
         yield Note("unused-baseline", "its entry is left as it is, since it knows more than this run saw")
 

@@ -11,6 +11,7 @@ from pytest_gpumem.gate.comparison import compare, lacks_figures
 from pytest_gpumem.gate.results import Result, Run, Violation
 from pytest_gpumem.measuring.measured import Holder
 
+_LIST_INDEX = re.compile(r"\[\d+\]")
 _WIDER_FIXTURE = re.compile(r"the \w+-scoped fixture \w+")
 _SIGNS_OF_A_LEAK = frozenset({"graph", "hook", "exception", "view", "key", "cached-object"})
 
@@ -81,7 +82,7 @@ def _looks_like_cache(holder: Holder, violations: Sequence[Violation]) -> bool:
     """Advice to ignore a real leak would do harm, so any sign of one counts against it."""
     sites = (site for each in violations if each.figure == "unreleased" for site in each.sites)
     appends = any(".append(" in at.source for site in sites if site.site == holder.site for at in site.lines)
-    in_a_list = re.search(r"\[\d+\]", holder.path or "") and any(each.fixture for each in violations)
+    in_a_list = _LIST_INDEX.search(holder.path or "") and any(each.fixture for each in violations)
     if "::" not in holder.site or appends or in_a_list or _SIGNS_OF_A_LEAK.intersection(holder.causes):
         return False
     return "global" in holder.causes or "cache" in f"{holder.path} {holder.site}".lower()

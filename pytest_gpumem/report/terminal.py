@@ -1,10 +1,9 @@
 """The table in the terminal summary."""
 
-import textwrap
 from typing import NamedTuple
 
 from tabulate import DataRow, TableFormat, tabulate
-from wcwidth import wcswidth
+from wcwidth import wcswidth, wrap
 
 from pytest_gpumem.gate.results import Result, Run
 from pytest_gpumem.report import overview
@@ -36,7 +35,7 @@ def summary_lines(run: Run, top: int, width: int = _NARROWEST, next_step: str | 
 
 
 def _wrap(text: str, width: int) -> list[str]:
-    return textwrap.wrap(printable(text), width, subsequent_indent="  ", break_on_hyphens=False)
+    return wrap(printable(text), width, subsequent_indent="  ", break_on_hyphens=False)
 
 
 def _table(results: list[Result], width: int) -> list[Line]:

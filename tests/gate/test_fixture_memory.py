@@ -223,3 +223,18 @@ def test_growth_that_the_tolerances_kibibyte_hides_is_counted(best):
     assert "grew by" not in best.gate().output
     best.write("def test_it(): block(900)")
     assert "1 grew by over 2%, which the tolerance's 1 KiB hides" in best.gate().expect(passed=1).words
+
+
+def test_a_fixture_that_can_no_longer_be_measured_fails_strict(cpu):
+    source = """
+        import contextlib
+        @pytest.fixture
+        def model():
+            with {}: return block(MIB)
+        def test_it(model): block(8)
+    """
+    cpu.write(source.format("contextlib.nullcontext()"))
+    cpu.gate("--gpumem-update")
+    cpu.write(source.format("torch.autograd.profiler.profile()"))
+    assert "fixture 'model' has a baseline and could not be measured" in cpu.gate().expect(passed=1).words
+    cpu.gate("--gpumem-strict").expect(failed=1)

@@ -1,5 +1,7 @@
 """The CPU back end's own ways."""
 
+import sys
+
 
 def test_an_operator_on_a_line_of_its_own_is_blamed_on_that_line(cpu):
     cpu.write("""
@@ -25,7 +27,9 @@ def test_sites_survive_a_tracer_that_is_already_there_and_it_keeps_running(cpu):
             block(10)
             assert "block" in calls
     """)
+    before = sys.gettrace()
     assert cpu.run().expect(passed=1).each("peak_sites") == {"test_it": {"test_it.py::block": 10}}
+    assert sys.gettrace() is before
 
 
 def test_past_the_limit_sites_give_way_but_ignored_ones_do_not(cpu, monkeypatch):

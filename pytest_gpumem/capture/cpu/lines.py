@@ -43,7 +43,9 @@ class LineFollower:
             stdlib.set_profile(None)
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
-        if not self._is_users(frame.f_code.co_filename):
+        if not self._following:  # a fixture found this in place during its set-up, and has put it back
+            self.stop()
+        if not self._following or not self._is_users(frame.f_code.co_filename):
             return None
         if frame.f_lasti > 0 and frame.f_code.co_flags & _RESUMABLE:  # it goes on in the middle of a line
             self._move(frame)

@@ -48,14 +48,19 @@ inline char* at(const c10::Storage& bytes, const Block& block, const void* addre
   return static_cast<char*>(bytes.mutable_data()) + (uintptr_t(address) - block.start);
 }
 
+inline void copy_out(void* to, const BlockRef& source, const void* from, size_t size) {
+  c10::Storage bytes = memory.bytes_of(source);
+  bytes ? memmove(to, at(bytes, *source, from), size) : memset(to, 0, size);
+}
+
 inline void write(void* to, const void* from, size_t size) {
   if (Running::current && Running::current->launched) return;
   bool from_device = gpumem_is_on_device(from);
   BlockRef target = memory.find(to, size), source = from_device ? memory.find(from, size) : nullptr;
   Cause cause = from_device ? check_known(source) : nullptr;
-  c10::Storage old = source && !cause ? memory.bytes_to_read(source) : c10::Storage();
-  if (c10::Storage bytes = begin_write(target, to, size, cause, false))
-    memmove(at(bytes, *target, to), old ? at(old, *source, from) : from, size);
+  c10::Storage bytes = begin_write(target, to, size, cause, source && !memory.bytes_of(source));
+  if (bytes && source) copy_out(at(bytes, *target, to), source, from, size);
+  if (bytes && !source) memcpy(at(bytes, *target, to), from, size);
 }
 
 inline void fill(void* to, int byte, size_t size) {
@@ -70,7 +75,7 @@ inline int read(void* to, const void* from, size_t size) {
   bool is_stale = running && running->has_stale(source);
   Cause cause = gpumem_open_capture() ? GRAPH : is_stale ? running->cause : check_known(source);
   if (!cause && !is_stale) {
-    memcpy(to, at(memory.bytes_to_read(source), *source, from), size);
+    copy_out(to, source, from, size);
     return 0;
   }
   memset(to, 0, size);

@@ -114,9 +114,10 @@ class Memory {
     return block->written_at < last_foreign_kernel_;
   }
 
-  c10::Storage bytes_to_read(const BlockRef& block) {
+  // None if they are all zero.
+  c10::Storage bytes_of(const BlockRef& block) {
     Guard guard(lock_);
-    return block->host ? block->host : zeroed_storage(block->size);
+    return block->host;
   }
 
   // Makes the block known. `ready` holds all its new bytes.

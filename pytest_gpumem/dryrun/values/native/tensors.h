@@ -77,7 +77,8 @@ inline Tensor host_view(const Tensor& t) {
   BlockRef block = t.numel() && !t._is_zerotensor() ? block_of(t) : nullptr;
   size_t offset = block ? uintptr_t(address_of(t)) - block->start : 0;
   TORCH_CHECK(offset % t.itemsize() == 0, "it is not aligned");
-  c10::Storage bytes = block ? memory.bytes_to_read(block) : zeroed_storage(extent_of(t));
+  c10::Storage bytes = block ? memory.bytes_of(block) : c10::Storage();
+  if (!bytes) bytes = zeroed_storage(extent_of(t)), offset = 0;
   c10::DispatchKeySet keys(c10::DispatchKey::CPU);
   Tensor view = at::detail::make_tensor<c10::TensorImpl>(std::move(bytes), keys, t.dtype());
   view.unsafeGetTensorImpl()->set_sizes_and_strides(t.sizes(), t.strides(), offset / t.itemsize());
