@@ -3,13 +3,17 @@
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
+from math import inf
 
+from pytest_gpumem.dryrun.machines import CONTEXT_SIZE
 from pytest_gpumem.errors import GpumemError
 from pytest_gpumem.measuring.arguments import parse_capacity
 from pytest_gpumem.measuring.body import Body
 from pytest_gpumem.measuring.explaining import out_of_memory_in
 from pytest_gpumem.measuring.footprint import footprint_of
+from pytest_gpumem.measuring.measured import Measured
 from pytest_gpumem.measuring.measurement import held_before, measuring
+from pytest_gpumem.measuring.scope import Scope
 from pytest_gpumem.sizes import format_size
 
 _NEEDS_CUDA = "largest() needs CUDA. With no GPU, run under a dry run: pytest-gpumem dry-run h100 -- COMMAND"
@@ -46,12 +50,7 @@ def largest(step: Callable[[int], object], *, fits: int | str, upto: int) -> int
             if footprint is None:
                 why = "; ".join(note.text for note in measured.notes) or "a fixture was not measured"
                 raise GpumemError(f"largest() could not measure step({count}): {why}.")
-            refused = [
-                log.out_of_memory[-1].size
-                for log in scope.recorder.trace.memory.values()
-                if log.out_of_memory
-            ]
-            if ran_out and refused and footprint.total + max(refused) <= capacity:
+            if ran_out and _level_that_failed(scope, measured) + CONTEXT_SIZE <= capacity:
                 warnings.warn(
                     f"largest(): step({count}) ran out of memory here, below {format_size(capacity)}, so the "
                     "result may be too low. Use a larger card, or a dry run of one.",
@@ -62,3 +61,12 @@ def largest(step: Callable[[int], object], *, fits: int | str, upto: int) -> int
             else:
                 fitting = count
     return fitting
+
+
+def _level_that_failed(scope: Scope, measured: Measured) -> float:
+    """What the process would have reserved with the request that was refused."""
+    for device, log in scope.recorder.trace.memory.items():
+        if log.out_of_memory and log.out_of_memory[-1].position >= scope.begin.on(device):
+            figures = (measured.devices or {}).get(device)
+            return log.out_of_memory[-1].size + ((figures and figures.reserved) or 0)
+    return inf

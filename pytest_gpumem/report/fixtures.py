@@ -1,5 +1,6 @@
 """A run's fixtures. Each test's row has the figures of those that it used, and here each becomes one row."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from pytest_gpumem.gate.results import Entry, FixtureEntry, Result, Run
@@ -62,6 +63,9 @@ def fixture_totals(run: Run) -> list[FixtureTotals]:
                 is_it = used.defined_in == defined_in if used else total.left_in_all >= violation.actual
                 if name == violation.fixture and is_it:
                     total.failed_tests.append(result)
+    namesakes = Counter(total.name for total in totals.values())
+    for (_, defined_in, name), total in totals.items():
+        total.name = name if namesakes[name] == 1 else f"{name} in {defined_in.rpartition('/')[2] or '.'}"
     return list(totals.values())
 
 

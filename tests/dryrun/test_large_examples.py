@@ -36,5 +36,6 @@ def test_it_does_not_fit_an_l4(tmp_path):
 def test_the_largest_batch_runs_on_that_card_and_passes_its_budget(tmp_path):
     result, report = run_example("rtx4090", tmp_path, "test_largest_batch.py")
     assert result.returncode == 0, result.stdout
+    assert "ran out of memory here" not in result.stdout
     (test,) = report["tests"]
     assert 0.9 * test["budgets"]["fits"] < test["footprint"] <= test["budgets"]["fits"]
