@@ -180,7 +180,7 @@ class Run(Struct, kw_only=True):
     baselines: str | None = "baselines"
     """The baselines folder under the rootdir; None for one outside it."""
     failed: bool = False
-    """Whether strict failed the run as a whole. A note says why."""
+    """Whether the gate failed the run as a whole. A note says why."""
     notes: list[str] = []
     tests: list[Result] = []
 

@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -181,6 +182,11 @@ class ReportPlugin:
             self._next_step = update.next_step
             if update.has_unused_files:
                 fail_under_strict("a baseline file is not used")
+        if not (self._settings.policy.warn or self._settings.policy.update):
+            for name in _leaks_under_xfail(run):
+                run.failed = True
+                run.notes.append(f"This run fails: fixture {name!r} leaked, in an xfail test's teardown.")
+                session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
         run.notes += self._results.notes()
         if not (self._settings.policy.update or self._settings.policy.ratchet):
             run.notes += notes_on_baselines(run.tests)
@@ -223,6 +229,14 @@ class ReportPlugin:
             self._traces.close()
         for error in dict.fromkeys(self._errors):
             print(f"ERROR: gpumem: {error}", file=sys.stderr)
+
+
+def _leaks_under_xfail(run: Run) -> Iterator[str]:
+    """Of wider fixtures. Which test's teardown ends one is a matter of order."""
+    for result in (result for result in run.tests if result.outcome != "failed"):
+        for name in (each.fixture for each in result.violations if each.figure == "unreleased"):
+            if name and (name not in result.fixtures or result.fixtures[name].scope != "function"):
+                yield name
 
 
 def _rescue(run: Run) -> str:

@@ -238,3 +238,15 @@ def test_a_fixture_that_can_no_longer_be_measured_fails_strict(cpu):
     cpu.write(source.format("torch.autograd.profiler.profile()"))
     assert "fixture 'model' has a baseline and could not be measured" in cpu.gate().expect(passed=1).words
     cpu.gate("--gpumem-strict").expect(failed=1)
+
+
+def test_an_xfail_on_the_last_test_hides_no_leak(best, monkeypatch):
+    best.write(
+        SOURCE.format(scope="module", bystander="pass") + "    @pytest.mark.xfail\n    def test_last(): 1 / 0"
+    )
+    assert best.gate("--gpumem-update").code == 0
+    monkeypatch.setenv("LEAK", "1")
+    outcome = best.gate()
+    assert outcome.code == 1
+    assert "fixture 'engine' leaked" in outcome.words
+    assert best.gate("--gpumem-warn").code == 0
