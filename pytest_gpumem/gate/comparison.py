@@ -114,7 +114,10 @@ def found_nothing(measured: Measured, baseline: Entry) -> list[str]:
         return ["this test"]
     stored = baseline.regions
     empty = (name for name, region in measured.regions.items() if region.total.peak == 0)
-    return [f"region {name!r}" for name in empty if name in stored and stored[name].peak]
+    regions = [f"region {name!r}" for name in empty if name in stored and stored[name].peak]
+    idle = (name for name, fixture in measured.fixtures.items() if fixture.peak == 0)
+    fixtures = baseline.fixtures
+    return regions + [f"fixture {name!r}" for name in idle if name in fixtures and fixtures[name].peak]
 
 
 def is_blind(measured: Measured, baseline: Entry) -> bool:

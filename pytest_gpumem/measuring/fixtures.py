@@ -24,7 +24,6 @@ class FixtureMemory:
     def __init__(self, finder: SiteFinder, identity: FixtureFigures) -> None:
         self.figures = identity
         self.allocates = False
-        """Or might, if that is unknown."""
         self.may_be_held_by_pytest = False
         """In the traceback of a test that failed or skipped."""
         self._finder = finder

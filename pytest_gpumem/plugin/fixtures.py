@@ -1,7 +1,7 @@
 """The fixtures that are alive in this process, each with its memory, and which tests use them."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from typing import Any
@@ -77,8 +77,8 @@ class LiveFixtures:
         for fixture in [*self._live.values(), *self.take_torn_down()]:
             fixture.memory.end()
 
-    def used_by(self, item: pytest.Item) -> dict[str, LiveFixture]:
-        """Those that allocate, or might. One that another of its name overrides is `name (2)`."""
+    def used_by(self, item: pytest.Item, expected: Container[str]) -> dict[str, LiveFixture]:
+        """Those that allocate, might, or are `expected` to. One that a namesake overrides is `name (2)`."""
         pending = [self._live[each] for each in compat.fixture_definitions(item) if each in self._live]
         used: dict[str, LiveFixture] = {}
         for fixture in pending:
@@ -86,7 +86,7 @@ class LiveFixtures:
             if fixture.memory.allocates or fixture.memory.figures.peak is None:
                 names = (fixture.name if n == 1 else f"{fixture.name} ({n})" for n in count(1))
                 used[next(name for name in names if name not in used)] = fixture
-        return used
+        return {fixture.name: fixture for fixture in pending if fixture.name in expected} | used
 
 
 class UsedFixtures:
@@ -104,7 +104,7 @@ class UsedFixtures:
         if not self._live.are_measured:
             return None
         if not self._is_ending:
-            self.used = self._live.used_by(self._item)
+            self.used = self._live.used_by(self._item, self._baseline.fixtures if self._baseline else ())
         for name, stored in self._baseline.fixtures.items() if self._baseline else ():
             if name in self.used and stored.unreleased is not None:
                 known = self.used[name].baseline or stored

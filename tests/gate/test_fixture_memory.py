@@ -250,3 +250,20 @@ def test_an_xfail_on_the_last_test_hides_no_leak(best, monkeypatch):
     assert outcome.code == 1
     assert "fixture 'engine' leaked" in outcome.words
     assert best.gate("--gpumem-warn").code == 0
+
+
+@pytest.mark.parametrize("scope", ["function", "module"])
+def test_a_fixture_whose_work_has_moved_fails_strict_and_keeps_its_baseline(best, scope):
+    source = """
+        @pytest.fixture(scope={!r})
+        def model(): return block(MIB, {})
+        def test_it(model): block(8)
+    """
+    best.write(source.format(scope, "DEVICE"))
+    best.gate("--gpumem-update")
+    before = best.entries()
+    best.write(source.format(scope, "'meta'"))
+    assert "fixture 'model' has a baseline and allocated nothing" in best.gate().expect(passed=1).words
+    best.gate("--gpumem-strict").expect(failed=1)
+    best.gate("--gpumem-update")
+    assert best.entries() == before
