@@ -1,6 +1,8 @@
 """Keep GPU memory regressions out of PyTorch code.
 
 The names in `__all__` are the whole public API. Every module in the package is private.
+
+PYTEST_DONT_REWRITE: a dry run imports this before pytest does, which pytest would warn of.
 """
 
 from importlib import import_module

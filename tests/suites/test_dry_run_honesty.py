@@ -251,3 +251,12 @@ def test_bugs_that_need_values(cuda, dry_run, monkeypatch, name, more):
     for name, test in buggy.tests.items():
         assert test["peak"] - fixed.tests[name]["peak"] == pytest.approx(more, rel=0.01)
         assert line in [at["line"] for site in test["peak_blame"] for at in site["lines"]]
+
+
+def test_a_pytest_that_inherits_a_dry_run_warns_of_nothing(cuda, monkeypatch):
+    """The .pth file imports the package before pytest does."""
+    for name, value in dryrun.child_environment(dryrun.parse_machine("l4")).items():
+        monkeypatch.setenv(name, value)
+    cuda.write("def test_it(): pass")
+    monkeypatch.delenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD")
+    assert "cannot be rewritten" not in cuda.run(report=False, fresh=True).expect(passed=1).output
