@@ -15,6 +15,7 @@ NoteKind = Literal[
     "late-marker",
     "bad-marker",
     "worker-crashed",
+    "process-lost",
     # Why one is partial or approximate.
     "other-threads-ran",
     "workspaces-by-size",
@@ -25,6 +26,10 @@ NoteKind = Literal[
     "pinned-grew",
     "no-footprint",
     "trace-file",
+    "compiling",
+    "autotuning",
+    "graph-replay",
+    "other-processes",
     # What a dry run can't know.
     "not-modelled",
     "failed-after-read",
@@ -40,6 +45,7 @@ NoteKind = Literal[
     "unused-baseline",
     "other-device",
     "outside-rootdir",
+    "not-at-base",
 ]
 
 

@@ -175,6 +175,10 @@ class Run(Struct, kw_only=True):
     """The GPU that a dry run stood in for."""
     values: int | None = None
     """Its budget for values."""
+    world_size: int | None = None
+    """The number of ranks that a dry run imagined."""
+    against: str | None = None
+    """The revision that the baselines were measured at, in words, if they are not from files."""
     threads: int | None = None
     """torch's thread count, where CPU tensors were measured."""
     baselines: str | None = "baselines"

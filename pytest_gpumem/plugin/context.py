@@ -20,7 +20,16 @@ from pytest_gpumem.plugin.settings import Settings
 from pytest_gpumem.version import VERSION
 
 _WORKER_INPUT = "gpumem"
-_REPEATED_OPTIONS = ("dry-run", "device", "platform", "baselines", "seed", "tolerance", "values")
+_REPEATED_OPTIONS = (
+    "dry-run",
+    "device",
+    "platform",
+    "baselines",
+    "seed",
+    "tolerance",
+    "values",
+    "world-size",
+)
 
 
 class Hardware(NamedTuple):

@@ -45,6 +45,7 @@ OPTIONS = (
     Option("max-leak", "SIZE", "a budget of unreleased memory for every test without its own"),
     Option("baselines", "DIR", "the baselines folder (default: baselines, under the rootdir)"),
     Option("platform", "NAME", "the folder in it to use (default: such as cuda-sm90 or cpu)"),
+    Option("against", "REF", "take the baselines from a run of the same tests at this git revision"),
     Option("top", "N", "rows of passing tests in the table (default 10; 0 for all)", implies_gpumem=False),
     Option("json", "PATH", "write a JSON report"),
     Option("markdown", "PATH", "append a Markdown summary"),
@@ -55,6 +56,7 @@ OPTIONS = (
     Option(
         "values", "SIZE", "host memory for a dry run's values (default 1G; 0 for none)", implies_gpumem=False
     ),
+    Option("world-size", "N", "in a dry run, be rank 0 of N and imagine the others", implies_gpumem=False),
 )
 LISTS = {
     "gpumem_ignore": "sites (globs) to take out of every test's figures",
