@@ -32,6 +32,8 @@ class Blame(Struct, frozen=True):
     count: Size
     lines: list[SourceLine] = []
     """Largest first."""
+    inside: "list[Blame]" = []
+    """Where in a dependency the bytes were allocated, largest first."""
 
 
 class Holder(Struct, frozen=True):
@@ -144,6 +146,8 @@ class Measured(Struct, frozen=True):
     """By device, largest first. They take time to find and decide nothing, so they may be left out."""
     segments: dict[str, Segments] = {}
     """By device. Only for a failure."""
+    packages: list[str] = []
+    """The import names of the installed packages that allocated. They come with the sites."""
     garbage: Size = 0
     """What collections freed in it. They might have come later."""
     pinned: Size | None = None
