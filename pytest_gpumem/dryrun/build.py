@@ -40,7 +40,8 @@ def cache_folder() -> Path:
 
 def built_runtime(toolkit: Toolkit) -> Path:
     """The folder that holds RUNTIME and its ALIASES."""
-    folder = cache_folder() / f"runtime-{_fingerprint(toolkit)}"
+    sources = [*sorted(SOURCES.rglob("*.[ch]")), *map(SOURCES.with_name, ("exports.py", "stubs.py"))]
+    folder = cache_folder() / f"runtime-{_fingerprint(toolkit, sources)}"
     if _is_complete(folder):
         return folder
     compiler = _find_compiler("CC", "cc", "gcc", "clang")
@@ -67,10 +68,8 @@ def built_values(toolkit: Toolkit) -> Path:
     from filelock import FileLock
 
     torch = toolkit.torch_folder
-    digest = hashlib.sha256(_fingerprint(toolkit).encode())
-    for path in [*sorted(VALUES_SOURCES.glob("[!.]*")), torch / "version.py"]:
-        digest.update(path.read_bytes())
-    library = cache_folder() / f"values-{digest.hexdigest()[:16]}.so"
+    sources = [*sorted(VALUES_SOURCES.glob("[!.]*")), SOURCES / "values.h", torch / "version.py"]
+    library = cache_folder() / f"values-{_fingerprint(toolkit, sources)}.so"
     if library.is_file():
         return library
     compiler = _find_compiler("CXX", "c++", "g++", "clang++")
@@ -112,11 +111,10 @@ def _is_complete(folder: Path) -> bool:
     return all(os.path.isfile(folder / name) for name in (RUNTIME, *ALIASES))
 
 
-def _fingerprint(toolkit: Toolkit) -> str:
+def _fingerprint(toolkit: Toolkit, sources: list[Path]) -> str:
     sizes = {name: path.stat().st_size for name, path in stubs.libraries(toolkit).items()}
     digest = hashlib.sha256(repr((platform.machine(), platform.libc_ver(), toolkit.version, sizes)).encode())
-    recipe = [SOURCES.with_name(name) for name in ("build.py", "exports.py", "stubs.py")]
-    for path in [*sorted(SOURCES.rglob("*.[ch]")), *recipe, toolkit.headers / "driver_types.h"]:
+    for path in [*sources, SOURCES.with_name("build.py"), toolkit.headers / "driver_types.h"]:
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 

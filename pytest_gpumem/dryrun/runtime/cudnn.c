@@ -44,7 +44,6 @@ NO_WORKSPACE(cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize, SKIP_8)
 NO_WORKSPACE(cudnnGetBatchNormalizationBackwardExWorkspaceSize, SKIP_10)
 NO_WORKSPACE(cudnnGetCTCLossWorkspaceSize, SKIP_8)
 NO_WORKSPACE(cudnnGetCTCLossWorkspaceSize_v8, SKIP_5)
-NO_WORKSPACE(cudnnDropoutGetStatesSize, SKIP_1)
 
 #define ONE_ALGORITHM(name, skipped)                               \
   int name(skipped, int wanted, int *count, void *results) {       \
@@ -59,6 +58,15 @@ ONE_ALGORITHM(cudnnGetConvolutionBackwardFilterAlgorithm_v7, SKIP_5)
 ONE_ALGORITHM(cudnnFindConvolutionForwardAlgorithmEx, SKIP_8)
 ONE_ALGORITHM(cudnnFindConvolutionBackwardDataAlgorithmEx, SKIP_8)
 ONE_ALGORITHM(cudnnFindConvolutionBackwardFilterAlgorithmEx, SKIP_8)
+
+/* A generator for every second thread that the card can hold, in whole blocks. That is what cuDNN 9.1 and 9.24
+ * answer when their handle holds those two counts. */
+int cudnnDropoutGetStatesSize(void *handle, size_t *size) {
+  enum { GENERATOR_SIZE = 48, BLOCK = 256 };
+  size_t generators = (size_t)machine.multiprocessors * machine.threads_per_multiprocessor / 2;
+  *size = (generators + BLOCK - 1) / BLOCK * BLOCK * GENERATOR_SIZE;
+  return 0;
+}
 
 /* A kernel seeds the dropout's state, if there is any dropout. */
 int cudnnSetDropoutDescriptor(void *descriptor, void *handle, float dropout) {
