@@ -9,6 +9,7 @@ from pytest_gpumem.gate.comparison import (
     NOTABLE_PINNED,
     Comparison,
     compare,
+    entry_of,
     has_more_pinned,
     index_of,
     is_blind,
@@ -16,7 +17,8 @@ from pytest_gpumem.gate.comparison import (
     match_devices,
     used_devices,
 )
-from pytest_gpumem.gate.results import DeviceEntry, Entry, FixtureEntry, Peak, Result
+from pytest_gpumem.gate.results import DeviceEntry, Entry, FixtureEntry, Peak, ProcessFigures, Result
+from pytest_gpumem.measuring.measured import Measured
 
 
 def recordable(results: Iterable[Result]) -> list[Result]:
@@ -56,20 +58,32 @@ def ratcheted(result: Result, stored: Entry | None) -> Entry | None:
     is_less_sure = entry.read_unknown and not stored.read_unknown
     if is_less_sure or any(each.regressed for each in _compare(result, stored)):
         return None
-    before = [was for _, was in match_devices(list(used_devices(result.measured())), stored)]
     lowered = {
         name: Peak(_lower(region.peak, stored.regions.get(name, region).peak))
         for name, region in entry.regions.items()
     }
+    measured = result.measured()
     return replace(
-        entry,
-        peak=min(entry.peak, stored.peak),
-        unreleased=_lower(entry.unreleased, stored.unreleased),
+        _lowered_entry(entry, stored, measured),
         regions=stored.regions | lowered,
-        reserved_peak=_lower(entry.reserved_peak, stored.reserved_peak),
-        pinned=_lower(entry.pinned, stored.pinned),
         fixtures=stored.fixtures
         | {name: _lowered(now, stored.fixtures.get(name, now)) for name, now in entry.fixtures.items()},
+        processes={
+            name: _lowered_entry(now, entry_of(name, measured, stored) or now, measured.processes[name])
+            for name, now in entry.processes.items()
+        },
+    )
+
+
+def _lowered_entry(entry: Entry, stored: Entry, measured: Measured) -> Entry:
+    before = [was for _, was in match_devices(list(used_devices(measured)), stored)]
+    has_new_children = bool(entry.processes) and not stored.knows_processes
+    return replace(
+        entry,
+        peak=entry.peak if has_new_children else min(entry.peak, stored.peak),
+        unreleased=entry.unreleased if has_new_children else _lower(entry.unreleased, stored.unreleased),
+        reserved_peak=_lower(entry.reserved_peak, stored.reserved_peak),
+        pinned=_lower(entry.pinned, stored.pinned),
         devices=[
             DeviceEntry(min(now.peak, (was or now).peak), _lower(now.unreleased, (was or now).unreleased))
             for now, was in zip(entry.devices, before, strict=False)
@@ -91,24 +105,32 @@ def _lower(now: int | None, was: int | None) -> int | None:
 
 
 def _entry(result: Result) -> Entry:
-    used = used_devices(result.measured())
-    devices = [DeviceEntry(each.peak or 0, each.unreleased) for each in used.values()]
-    indices = list(map(index_of, used))
-    return Entry(
-        peak=result.peak or 0,
-        unreleased=result.unreleased,
-        unreleased_count=result.unreleased_count,
-        peak_sites=result.peak_sites,
-        unreleased_sites=result.unreleased_sites,
+    return replace(
+        _process_entry(result),
         regions={name: region for name, region in result.regions.items() if region.peak is not None},
-        devices=devices if len(devices) > 1 else [],
-        device_indices=[] if indices == list(range(len(indices))) else indices,
         read_unknown=result.read_unknown,
-        reserved_peak=result.reserved_peak or None,
-        pinned=result.pinned if (result.pinned or 0) >= NOTABLE_PINNED else None,
-        garbage=result.garbage,
         fixtures={
             name: FixtureEntry(each.peak or 0, each.held or 0, each.unreleased, each.garbage)
             for name, each in result.fixtures.items()
         },
+        processes={name: _process_entry(each) for name, each in result.processes.items()},
+    )
+
+
+def _process_entry(figures: ProcessFigures) -> Entry:
+    measured = figures.measured()
+    used = used_devices(measured)
+    devices = [DeviceEntry(each.peak or 0, each.unreleased) for each in used.values()]
+    indices = list(map(index_of, used))
+    return Entry(
+        peak=figures.peak or 0,
+        unreleased=figures.unreleased,
+        unreleased_count=figures.unreleased_count,
+        peak_sites=figures.peak_sites,
+        unreleased_sites=figures.unreleased_sites,
+        devices=(devices or [DeviceEntry(0, 0)]) if len(devices) > 1 or measured.processes else [],
+        device_indices=[] if indices == list(range(len(indices))) else indices,
+        reserved_peak=measured.own.reserved_peak or None,
+        pinned=figures.pinned if (figures.pinned or 0) >= NOTABLE_PINNED else None,
+        garbage=figures.garbage,
     )

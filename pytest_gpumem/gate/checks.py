@@ -112,22 +112,29 @@ def _growth(measured: Measured, reference: Reference) -> Iterator[Finding]:
 
 def _budgets(measured: Measured, reference: Reference) -> Iterator[Finding]:
     budgets = reference.budgets
-    for device, figures in (measured.devices or {}).items():
-        for figure, limit in zip(FIGURES, (budgets.max_peak, budgets.max_leak), strict=True):
-            actual = getattr(figures, figure)
-            if limit is not None and actual is not None and actual > limit:
-                yield Violation(figure, limit, actual, device, sites=measured.sites_on(device, figure))
+    for process, part in measured.each_process():
+        for device, figures in (part.devices or {}).items():
+            for figure, limit in zip(FIGURES, (budgets.max_peak, budgets.max_leak), strict=True):
+                actual = getattr(figures, figure)
+                if limit is not None and actual is not None and actual > limit:
+                    sites = part.sites_on(device, figure)
+                    yield Violation(figure, limit, actual, device, sites=sites, process=process)
     for name, limit in budgets.regions.items():
-        region = measured.regions[name]
-        if (actual := region.total.peak) is not None and actual > limit:
-            highest = region.highest_device
-            yield Violation("peak", limit, actual, highest, name, sites=region.sites_on(highest, "peak"))
+        process, part = measured.regions[name].highest_process
+        if (actual := part.own.peak) is not None and actual > limit:
+            sites = part.sites_on(part.highest_device, "peak")
+            yield Violation("peak", limit, actual, part.highest_device, name, sites=sites, process=process)
 
 
 def _fits(measured: Measured, reference: Reference) -> Iterator[Finding]:
-    limit, parts = reference.budgets.fits, measured.footprint
-    if limit is None or measured.ending == "failed" or measured.total.peak is None:
+    if (
+        (limit := reference.budgets.fits) is None
+        or measured.ending == "failed"
+        or measured.total.peak is None
+    ):
         return
+    process, measured = measured.largest_footprint
+    parts = measured.footprint
     if parts is None:
         why = "it needs CUDA or a dry run, a marker that is there at collection, and its fixtures measured"
         yield Note("no-footprint", f"its footprint is unknown: {why}")
@@ -137,7 +144,7 @@ def _fits(measured: Measured, reference: Reference) -> Iterator[Finding]:
         held = [(each.held_on.get(parts.device or "", 0), name) for name, each in measured.fixtures.items()]
         largest = ", ".join(f"{name} {format_size(size)}" for size, name in sorted(held, reverse=True)[:3])
         items = [
-            (parts.fixtures, f"fixtures{': ' * bool(largest)}{largest}"),
+            (parts.fixtures, "held before" if process else f"fixtures{': ' * bool(largest)}{largest}"),
             (parts.body, "the body's peak"),
             (parts.waste, "reserved beyond that"),
             (parts.workspaces, "cuBLAS's workspaces: an estimate, for two threads"),
@@ -147,7 +154,9 @@ def _fits(measured: Measured, reference: Reference) -> Iterator[Finding]:
         if (segments := measured.segments.get(parts.device or "")) and parts.waste * 10 > parts.total:
             details += segments.explanation
         sites = measured.sites_on(parts.device, "peak")
-        yield Violation("footprint", limit, parts.total, parts.device, sites=sites, details=details)
+        yield Violation(
+            "footprint", limit, parts.total, parts.device, None, None, sites, None, details, process
+        )
 
 
 def _baseline(measured: Measured, reference: Reference) -> Iterator[Finding]:
@@ -182,7 +191,9 @@ def _ended_fixtures(measured: Measured, reference: Reference) -> Iterator[Findin
 
 def _changes(measured: Measured, comparisons: list[Comparison]) -> Iterator[Finding]:
     """A figure that only follows from another's rise is left out."""
-    risen = {(each.figure, each.fixture, each.region) for each in comparisons if each.regressed}
+    risen = {
+        (each.figure, each.fixture or each.process, each.region) for each in comparisons if each.regressed
+    }
     for each in comparisons:
         if each.improved:
             yield "improved"
@@ -193,9 +204,11 @@ def _changes(measured: Measured, comparisons: list[Comparison]) -> Iterator[Find
                 yield _violation(each, measured.fixtures[each.fixture].sites.get(each.figure, []))
         elif each.figure != "reserved_peak":
             part = measured if each.region is None else measured.regions[each.region]
+            part = part.processes.get(each.process or "", part)
             yield _violation(each, part.sites_on(each.device, each.figure))
-        elif ("peak", None, None) not in risen:
-            segments = measured.segments.get(each.device or "", Segments([], []))
+        elif ("peak", each.process, None) not in risen:
+            part = measured.processes.get(each.process or "", measured)
+            segments = part.segments.get(each.device or "", Segments([], []))
             yield _violation(each, segments.sites, segments.explanation)
 
 
@@ -203,7 +216,15 @@ def _violation(each: Comparison, sites: list[Blame], details: Sequence[str] = ()
     limit = each.baseline + each.allowance
     where = each.device, each.region
     return Violation(
-        each.figure, limit, each.actual, *where, each.baseline, sites, each.fixture, list(details)
+        each.figure,
+        limit,
+        each.actual,
+        *where,
+        each.baseline,
+        sites,
+        each.fixture,
+        list(details),
+        each.process,
     )
 
 
@@ -243,7 +264,8 @@ def _unused_budgets(measured: Measured, reference: Reference) -> Iterator[Findin
     ]
     if measured.total.allocations == 0 and "max_peak" in reference.marked:
         idle = [""]
-    if reference.budgets.fits is not None and measured.footprint is not None and not measured.footprint.total:
+    footprint = measured.largest_footprint[1].footprint if reference.budgets.fits is not None else None
+    if footprint is not None and not footprint.total:
         yield Note("unused-peak-budget", f"has a fits budget and {nothing}; {_ELSEWHERE}")
         yield from _under_strict(reference, "this test has a fits budget and allocated nothing")
     for what in idle:

@@ -27,6 +27,7 @@ class Comparison(NamedTuple):
     device: str | None = None
     region: str | None = None
     fixture: str | None = None
+    process: str | None = None
 
     @property
     def regressed(self) -> bool:
@@ -56,6 +57,22 @@ def match_devices(used: list[str], baseline: Entry) -> list[tuple[str | None, De
     return list(zip_longest(used, baseline.each_device()))
 
 
+def match_processes(measured: Measured, baseline: Entry) -> list[tuple[str | None, str | None]]:
+    """Each child's name now and in the baseline. Those left over match by order, as a temporary script must."""
+    same = [name for name in measured.processes if name in baseline.processes]
+    new = [name for name in measured.processes if name not in same]
+    gone = sorted((name for name in baseline.processes if name not in same), key=lambda n: (len(n), n))
+    return [*zip(same, same, strict=True), *zip_longest(new, gone)]
+
+
+def entry_of(process: str | None, measured: Measured, baseline: Entry) -> Entry | None:
+    """What a process is compared with."""
+    if process is None:
+        return baseline
+    stored = dict(match_processes(measured, baseline)).get(process)
+    return baseline.processes.get(stored or "", Entry(0) if baseline.knows_processes else None)
+
+
 def compare(measured: Measured, baseline: Entry, tolerance: Tolerance) -> Iterator[Comparison]:
     """The figures that both know. A device that one didn't use has 0 there."""
     if measured.total.peak is None:
@@ -69,11 +86,16 @@ def compare(measured: Measured, baseline: Entry, tolerance: Tolerance) -> Iterat
                 doubt = baseline.garbage if figure == "peak" else 0
                 yield Comparison(figure, actual, was, tolerance.allowance(was) + doubt, name or None)
     for name, region in measured.regions.items():
-        actual, was = region.total.peak, baseline.regions[name].peak if name in baseline.regions else None
+        actual = (region.total if baseline.knows_processes else region.own).peak
+        was = baseline.regions[name].peak if name in baseline.regions else None
         if actual is not None and was is not None:
             allowance = tolerance.allowance(was) + baseline.garbage
-            yield Comparison("peak", actual, was, allowance, region.highest_device, name)
-    actual, was = measured.total.reserved_peak, baseline.reserved_peak
+            process, part = region.highest_process
+            yield Comparison("peak", actual, was, allowance, part.highest_device, name, process=process)
+    for name, child in measured.processes.items():
+        if stored := entry_of(name, measured, baseline):
+            yield from (each._replace(process=name) for each in compare(child, stored, tolerance))
+    actual, was = measured.own.reserved_peak, baseline.reserved_peak
     if actual is not None and was is not None:
         highest = max(devices, key=lambda name: devices[name].reserved_peak or 0, default=None)
         allowance = tolerance.allowance(was) + baseline.garbage + was // _RESERVED_SHARE + SEGMENT_NOISE
@@ -102,7 +124,9 @@ def has_more_pinned(measured: Measured, baseline: Entry) -> bool:
 def lacks_figures(measured: Measured, baseline: Entry) -> bool:
     """Whether the baseline leaves something ungated that was measured."""
     stored = baseline.fixtures
-    return bool(measured.total.reserved_peak and baseline.reserved_peak is None) or any(
+    if measured.processes and not baseline.knows_processes:
+        return True
+    return bool(measured.own.reserved_peak and baseline.reserved_peak is None) or any(
         name not in stored or (stored[name].unreleased is None and fixture.unreleased is not None)
         for name, fixture in measured.fixtures.items()
     )
@@ -117,7 +141,12 @@ def found_nothing(measured: Measured, baseline: Entry) -> list[str]:
     regions = [f"region {name!r}" for name in empty if name in stored and stored[name].peak]
     idle = (name for name, fixture in measured.fixtures.items() if fixture.peak == 0)
     fixtures = baseline.fixtures
-    return regions + [f"fixture {name!r}" for name in idle if name in fixtures and fixtures[name].peak]
+    matches = match_processes(measured, baseline) if measured.total.peak is not None else []
+    return [
+        *regions,
+        *(f"fixture {name!r}" for name in idle if name in fixtures and fixtures[name].peak),
+        *(f"process {was!r}" for now, was in matches if now is None),
+    ]
 
 
 def is_blind(measured: Measured, baseline: Entry) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from pytest_gpumem.analysis.figures import TOTALS, Figures, Size, Totals
 from pytest_gpumem.measuring.measured import Blame, Figure, FixtureFigures, Holder, Measured
@@ -65,9 +65,16 @@ class Entry(Struct):
     garbage: Size = 0
     """What collections freed in the body, by which a later one may raise the peak."""
     fixtures: dict[str, FixtureEntry] = {}
+    processes: "dict[str, Entry]" = {}
+    """With these, `peak` and `unreleased` are of all processes, and `devices` has the test's own."""
 
     def each_device(self) -> list[DeviceEntry]:
         return self.devices or [DeviceEntry(self.peak, self.unreleased)]
+
+    @property
+    def knows_processes(self) -> bool:
+        """Whether it is from a release that measured children."""
+        return bool(self.processes or self.fixtures) or self.reserved_peak is not None
 
 
 class Budgets(Struct, omit_defaults=True):
@@ -93,6 +100,8 @@ class Violation(Struct, frozen=True):
     """Who makes up `actual`, largest first."""
     fixture: str | None = None
     details: list[str] = []
+    process: str | None = None
+    """The child in which it is."""
 
 
 class Problem(Struct, frozen=True):
@@ -118,8 +127,25 @@ class Identity:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result(Totals, Identity):
-    """A test's row in the reports."""
+class ProcessFigures(Totals):
+    peak_sites: dict[str, Size] = field(default_factory=dict)
+    unreleased_sites: dict[str, Size] = field(default_factory=dict)
+    devices: dict[str, Figures] = field(default_factory=dict)
+    peak_blame: list[Blame] = field(default_factory=list)
+    unreleased_blame: list[Blame] = field(default_factory=list)
+    pinned: Size | None = None
+    garbage: Size = 0
+    footprint: Size | None = None
+
+    def measured(self) -> Measured:
+        """Enough to compare with another baseline."""
+        devices = self.devices or {"": Figures(**{name: getattr(self, name) for name in TOTALS})}
+        return Measured(devices, garbage=self.garbage, pinned=self.pinned)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(ProcessFigures, Identity):
+    """A test's row in the reports. Its totals cover its children. Its devices and sites are its own."""
 
     status: Status
     outcome: Outcome = "passed"
@@ -135,17 +161,10 @@ class Result(Totals, Identity):
     violations: list[Violation] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     budgets: Budgets = field(default_factory=Budgets)
-    peak_sites: dict[str, Size] = field(default_factory=dict)
-    unreleased_sites: dict[str, Size] = field(default_factory=dict)
     regions: dict[str, Peak] = field(default_factory=dict)
-    devices: dict[str, Figures] = field(default_factory=dict)
-    peak_blame: list[Blame] = field(default_factory=list)
-    unreleased_blame: list[Blame] = field(default_factory=list)
     holders: list[Holder] = field(default_factory=list)
-    pinned: Size | None = None
-    garbage: Size = 0
-    footprint: Size | None = None
     fixtures: dict[str, FixtureFigures] = field(default_factory=dict)
+    processes: dict[str, ProcessFigures] = field(default_factory=dict)
     detail: dict[str, Any] | None = None
     """Curves and operator tables for the HTML page."""
 
@@ -154,11 +173,13 @@ class Result(Totals, Identity):
         return "read-before-peak" in self.note_kinds
 
     def measured(self) -> Measured:
-        """Enough to compare with another baseline."""
-        devices = self.devices or {"": Figures(**{name: getattr(self, name) for name in TOTALS})}
-        regions = {name: Measured({"": Figures(region.peak)}) for name, region in self.regions.items()}
-        return Measured(
-            devices, regions=regions, garbage=self.garbage, pinned=self.pinned, fixtures=self.fixtures
+        own = super().measured()
+        return structs.replace(
+            own,
+            devices=self.devices if self.processes else own.devices,
+            regions={name: Measured({"": Figures(region.peak)}) for name, region in self.regions.items()},
+            fixtures=self.fixtures,
+            processes={name: each.measured() for name, each in self.processes.items()},
         )
 
 
@@ -177,6 +198,8 @@ class Run(Struct, kw_only=True):
     """Its budget for values."""
     world_size: int | None = None
     """The number of ranks that a dry run imagined."""
+    rank: int | None = None
+    """Of pytest itself, under a launcher such as torchrun."""
     against: str | None = None
     """The revision that the baselines were measured at, in words, if they are not from files."""
     threads: int | None = None
@@ -191,18 +214,28 @@ class Run(Struct, kw_only=True):
 
 def measured_fields(measured: Measured) -> dict[str, Any]:
     """Those of a Result's fields that come straight from what was measured."""
+    return {
+        **_process_fields(measured),
+        "judged": measured.ending == "completed",
+        "regions": {name: Peak(region.total.peak) for name, region in measured.regions.items()},
+        "fixtures": {name: each for name, each in measured.fixtures.items() if each.peak is not None},
+        "processes": {
+            name: ProcessFigures(**_process_fields(each)) for name, each in measured.processes.items()
+        },
+    }
+
+
+def _process_fields(measured: Measured) -> dict[str, Any]:
+    footprint = measured.largest_footprint[1].footprint
     total, at_peak = measured.total, measured.sites_on(measured.highest_device, "peak")[:STORED_SITES]
     unreleased = [site for device in measured.sites for site in measured.sites_on(device, "unreleased")]
     unreleased.sort(key=lambda site: -site.size)
     return {
         **{name: getattr(total, name) for name in TOTALS},
-        "judged": measured.ending == "completed",
         "devices": measured.devices or {},
-        "regions": {name: Peak(region.total.peak) for name, region in measured.regions.items()},
         "pinned": measured.pinned,
         "garbage": measured.garbage,
-        "footprint": None if measured.footprint is None else measured.footprint.total,
-        "fixtures": {name: each for name, each in measured.fixtures.items() if each.peak is not None},
+        "footprint": None if footprint is None else footprint.total,
         "peak_blame": at_peak,
         "unreleased_blame": unreleased[:STORED_SITES],
         "peak_sites": _stored_sites(at_peak),

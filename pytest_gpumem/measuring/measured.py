@@ -1,7 +1,8 @@
 """What was measured of a body, a region or a trace file, as plain data. It is all that the gate sees."""
 
 from dataclasses import replace
-from typing import Literal
+from math import inf
+from typing import Literal, NamedTuple
 
 from msgspec import Struct, structs
 
@@ -137,9 +138,17 @@ class FailedRequest(Struct, frozen=True, kw_only=True):
     left_behind: list[LeftBehind] = []
 
 
+class Incident(NamedTuple):
+    """Something that a dry run could not do as a GPU would."""
+
+    text: str
+    place: str
+    """In words."""
+
+
 class Measured(Struct, frozen=True):
     devices: dict[str, Figures] | None
-    """Those that were used. None if nothing is known."""
+    """Those that this process used. None if nothing is known."""
     ending: Ending = "completed"
     regions: "dict[str, Measured]" = {}
     sites: dict[str, dict[Figure, list[Blame]]] = {}
@@ -156,13 +165,34 @@ class Measured(Struct, frozen=True):
     ended_fixtures: dict[str, FixtureFigures] = {}
     """Those with a wider scope whose teardown came with this test's."""
     footprint: Footprint | None = None
+    processes: "dict[str, Measured]" = {}
+    """The children that used a device, by name."""
     growth: list[Growth | Scaling] = []
     out_of_memory: FailedRequest | None = None
     notes: list[Note] = []
 
     @property
-    def total(self) -> Totals:
+    def own(self) -> Totals:
         return combine(None if self.devices is None else self.devices.values())
+
+    @property
+    def total(self) -> Totals:
+        return combine([part.own for _, part in self.each_process()]) if self.processes else self.own
+
+    def each_process(self) -> "list[tuple[str | None, Measured]]":
+        """This one first, with no name."""
+        return [(None, self), *self.processes.items()]
+
+    @property
+    def highest_process(self) -> "tuple[str | None, Measured]":
+        return max(self.each_process(), key=lambda each: each[1].own.peak or 0)
+
+    @property
+    def largest_footprint(self) -> "tuple[str | None, Measured]":
+        """The process that has it. An unknown one wins."""
+        return max(
+            self.each_process(), key=lambda each: each[1].footprint.total if each[1].footprint else inf
+        )
 
     @property
     def highest_device(self) -> str | None:
@@ -183,4 +213,5 @@ def without_unreleased(measured: Measured) -> Measured:
     sites: dict[str, dict[Figure, list[Blame]]] = {
         name: {"peak": each["peak"]} for name, each in measured.sites.items()
     }
-    return structs.replace(measured, devices=devices, sites=sites)
+    processes = {name: without_unreleased(each) for name, each in measured.processes.items()}
+    return structs.replace(measured, devices=devices, sites=sites, processes=processes)

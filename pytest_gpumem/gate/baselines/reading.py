@@ -20,7 +20,9 @@ _OPTIONAL_SIZES = ("reserved_peak", "pinned", "garbage")
 _ENTRY_KEYS: dict[int, tuple[str, ...]] = {
     1: ("peak", "unreleased", "unreleased_count", "peak_sites", "unreleased_sites", "regions", "devices")
 }
-_ENTRY_KEYS[2] = (*_ENTRY_KEYS[1], "device_indices", "read_unknown", *_OPTIONAL_SIZES, "fixtures")
+_ENTRY_KEYS[2] = (*_ENTRY_KEYS[1], "device_indices", "read_unknown", *_OPTIONAL_SIZES)
+_PROCESS_KEYS = tuple(key for key in _ENTRY_KEYS[2] if key not in ("regions", "read_unknown"))
+_ENTRY_KEYS[2] += ("fixtures", "processes")
 _NOTHING = Field(1, "")
 
 
@@ -91,7 +93,10 @@ def _entry(entry: Field, version: int) -> Entry:
     for key, value in entry.value.items() if isinstance(entry.value, dict) else ():
         if key in _ENTRY_KEYS[NEWEST_FORMAT] and key not in _ENTRY_KEYS[version]:
             raise BadBaseline(value.line, f"has {key}. Write `format: {NEWEST_FORMAT}` at its top.")
-    fields = _figures(entry, _ENTRY_KEYS[version])
+    return _entry_of(_figures(entry, _ENTRY_KEYS[version]))
+
+
+def _entry_of(fields: dict[str, Field]) -> Entry:
     result = Entry(
         _size(fields["peak"]), _unless_null(fields, "unreleased"), _unless_null(fields, "unreleased_count")
     )
@@ -120,6 +125,8 @@ def _entry(entry: Field, version: int) -> Entry:
         result.fixtures[name] = FixtureEntry(_size(sizes["peak"]), held or 0, unreleased, garbage or 0)
     if not _is_null(flag := fields.get("read_unknown", _NOTHING)):
         result.read_unknown = _switch(flag)
+    for name, process in _mapping(fields.get("processes", _NOTHING), "`name: {peak: size}`").items():
+        result.processes[name] = _entry_of(_figures(process, _PROCESS_KEYS))
     return result
 
 

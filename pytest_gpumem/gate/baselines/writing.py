@@ -126,6 +126,10 @@ def _format_2_lines(entry: Entry, indent: str) -> list[str]:
         sizes = f"peak: {each.peak}, held: {each.held}, unreleased: {_number(each.unreleased)}"
         garbage = f", garbage: {each.garbage}" if each.garbage else ""
         lines.append(f"{_key(name, indent + '  ')} {{{sizes}{garbage}}}")
+    lines += [f"{indent}processes:"] * bool(entry.processes)
+    lines += [
+        _entry(name, each, indent + "  ").rstrip("\n") for name, each in sorted(entry.processes.items())
+    ]
     return lines
 
 

@@ -1,0 +1,86 @@
+"""What a dry run's runtime reports that may make a figure doubtful, and the notes that say so."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from pytest_gpumem import dryrun, stdlib
+from pytest_gpumem.analysis.sites import SiteFinder
+from pytest_gpumem.capture.recorder import Mark, users_stack
+from pytest_gpumem.measuring.blame import place_of
+from pytest_gpumem.measuring.measured import Incident
+from pytest_gpumem.measuring.scope import Scope
+from pytest_gpumem.notes import Note, NoteKind
+
+_WORKSPACES: dict[str, NoteKind] = {
+    "cuDNN": "cudnn-workspace",
+    "cuSOLVER": "cusolver-workspace",
+    "cuFFT": "cufft-workspace",
+}
+SHARED = Note(
+    "shared-values",
+    "dry run: used an older tensor as it was before a kernel outside torch's operators ran in another "
+    "test or fixture. If that kernel wrote to it, its values are out of date",
+)
+
+
+class Incidents:
+    def __init__(self, finder: SiteFinder, mark: Callable[[], Mark | None]) -> None:
+        """`mark` gives the moment, if a body is running."""
+        self._finder, self._mark = finder, mark
+        self.first: dict[str, Incident] = {}
+        """By the runtime's kind."""
+        self.wants_each_read: Callable[[], bool] = lambda: False
+        self.reading_lines: set[tuple[str, int]] = set()
+        """Those of the user's code that read an unknown value while that was wanted."""
+        self._read_at: Mark | None = None
+
+    def begin(self, earlier: dict[str, Incident] | None = None) -> None:
+        self.first, self._read_at = dict(earlier or {}), None
+        dryrun.watch(self._on_incident)  # most kinds are reported once for each call of this
+
+    @contextmanager
+    def apart(self) -> Iterator[dict[str, Incident]]:
+        """Also collect those of a block by themselves."""
+        outer, read_at = self.first, self._read_at
+        self.begin()
+        own = self.first
+        try:
+            yield own
+        finally:
+            self.first, self._read_at = {**own, **outer}, read_at
+
+    def _on_incident(self, kind: str, text: str) -> None:
+        is_wanted = kind == "read" and self.wants_each_read()
+        if (kind in self.first and not is_wanted) or (kind == "read" and _is_printing()):
+            return
+        stack = users_stack(stdlib.get_frame(), self._finder.is_users)
+        if is_wanted:
+            self.reading_lines.update((frame.file, frame.line) for frame in stack)
+        if kind not in self.first:
+            place = place_of(stack, self._finder)
+            self.first[kind] = Incident(text, f"at {place}" if place else "on another thread")
+            self._read_at = self._mark() if kind == "read" else self._read_at
+
+    def notes(self, scope: Scope) -> list[Note]:
+        notes, mark = [], self._read_at
+        if read := self.first.get("read"):
+            peaks = {device: each.peak_at for device, each in scope.profiles().items()}
+            text = f"dry run: read an unknown value {read.place}"
+            if any(at is not None and (not mark or mark.on(on) <= at) for on, at in peaks.items()):
+                text += f", before the peak, which may differ on a GPU: {read.text}"
+                notes.append(Note("read-before-peak", text))
+            else:
+                notes.append(Note("read-after-peak", f"{text}, after the peak: {read.text}"))
+        for library in (library for library in _WORKSPACES if library in self.first):
+            text = f"dry run: used {library}, whose workspace is not modelled, so the peak is a lower bound"
+            notes.append(Note(_WORKSPACES[library], text))
+        return notes + [SHARED] * ("doubt" in self.first)
+
+
+def _is_printing() -> bool:
+    """A failed assertion prints its tensors, and that must not excuse the failure."""
+    frame: FrameType | None = stdlib.get_frame()
+    while frame is not None and frame.f_globals.get("__name__") != "torch._tensor_str":
+        frame = frame.f_back
+    return frame is not None
