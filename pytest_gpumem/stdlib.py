@@ -13,6 +13,7 @@ import threading
 import time
 import tokenize
 import warnings
+from functools import lru_cache
 
 collect = gc.collect
 gc_callbacks = gc.callbacks
@@ -54,5 +55,27 @@ unlink = os.unlink
 random_state = random.getstate
 seed = random.seed
 
+compile_source = compile
 catch_warnings = warnings.catch_warnings
 simplefilter = warnings.simplefilter
+
+
+def changed_at(file: str) -> int | None:
+    try:
+        return stat(file).st_mtime_ns
+    except (OSError, ValueError):
+        return None
+
+
+def source_lines(file: str) -> list[str]:
+    """Empty if it can't be read. Not through linecache, which opens files by names that may be mocked."""
+    return _source_lines(file, changed_at(file))
+
+
+@lru_cache(maxsize=256)
+def _source_lines(file: str, changed_at: int | None) -> list[str]:
+    try:
+        with open_source(file) as source:
+            return source.readlines()
+    except (OSError, SyntaxError, ValueError):
+        return []

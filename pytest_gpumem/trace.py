@@ -4,8 +4,10 @@ Memory events are columns, not objects: a test can make millions of them.
 Times are microseconds on one clock for the whole trace, from any origin.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Literal, NamedTuple
 
 
@@ -19,6 +21,35 @@ Stack = tuple[Frame, ...]
 """Python frames, innermost first."""
 
 Thread = int | str
+
+_INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.*)")
+_GENERATED = re.compile(r"[/\\](?:torchinductor_|\w\w[/\\]c[a-z2-7]{51}\.py$)")
+MACHINERY = frozenset({"torch", "pytest", "_pytest", "pluggy", "pytest_gpumem"})
+"""Packages that are under every test, and so are neither the user's nor a dependency to blame."""
+
+
+@cache
+def installed_path(file: str) -> str:
+    """A file's path from site-packages, or nothing if it is elsewhere."""
+    found = _INSTALLED.match(file.replace("\\", "/"))
+    return found[1] if found else ""
+
+
+@cache
+def package_of(file: str) -> str:
+    """The import name of an installed file's package, or nothing."""
+    return installed_path(file).partition("/")[0].removesuffix(".py")
+
+
+@cache
+def is_in_library(file: str) -> bool:
+    return package_of(file) != "" and package_of(file) not in MACHINERY
+
+
+@cache
+def is_generated(file: str) -> bool:
+    """By Inductor, which names its files by a hash, in a cache that may be anywhere."""
+    return _GENERATED.search(file) is not None
 
 
 class Reservation(NamedTuple):

@@ -4,19 +4,29 @@ import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cache
+from itertools import takewhile
 from typing import NamedTuple
 
 from pytest_gpumem import stdlib
+from pytest_gpumem.analysis.source import qualified_name
+from pytest_gpumem.analysis.stacks import once_per_stack
 from pytest_gpumem.text_files import storable
-from pytest_gpumem.trace import MemoryLog, Stack
+from pytest_gpumem.trace import (
+    Frame,
+    MemoryLog,
+    Stack,
+    installed_path,
+    is_generated,
+    is_in_library,
+    package_of,
+)
 
 NO_SITE = "(no Python frame)"
 
-_INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.*)")
 _STANDARD_LIBRARY = re.compile(
     r".*/(?:lib(?:64)?/python\d\.\d+t?|(?:[Pp]ython|envs/|\w*conda)[^/]*/[Ll]ib)/(.*)"
 )
@@ -24,12 +34,14 @@ _MACHINERY = re.compile(r"(?:^|.*/)((?:torch|_pytest|pluggy|pytest_gpumem)/.*)")
 _HOME = re.compile(r"^(?:\w:)?/(?:(?:home|Users)/[^/]+/|root/)?")
 # Python 3.12 inlines most of these, so they take the name of the function that they stand in.
 _COMPREHENSIONS = frozenset({"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"})
+# torch.compile's name for the rest of a function, after a graph break.
+_RESUMED = re.compile(r"(?:torch_dynamo_resume_in_)+(.*?)(?:_at_\d+)+")
 _OWN_PACKAGE = os.path.dirname(os.path.dirname(__file__)).replace("\\", "/") + "/"
 
 
 class Site(NamedTuple):
     name: str
-    """`path::function`. It has no line number, so it survives edits."""
+    """`path::function` or `path::Class.method`. It has no line number, so it survives edits."""
     file: str = ""
     """Where the source can be read."""
     line: int = 0
@@ -43,6 +55,7 @@ class SiteTotal:
     count: int = 0
     lines: Counter[int] = field(default_factory=Counter)
     """Bytes by line number."""
+    allocations: list[int] = field(default_factory=list)
 
 
 class SiteFinder:
@@ -56,6 +69,7 @@ class SiteFinder:
         self._root = None if root is None else _as_folder(root)
         self._packages = packages
         self._classify = cache(self._classify_file)
+        self._qualified = cache(qualified_name)
         self._sites: dict[Stack, Site] = {}
 
     def is_users(self, file: str) -> bool:
@@ -74,21 +88,48 @@ class SiteFinder:
     def _find(self, stack: Stack) -> Site:
         candidates = [depth for depth, frame in enumerate(stack) if self.is_users(frame.file)]
         # A thread can run library code alone.
-        candidates = candidates or [d for d, frame in enumerate(stack) if not _MACHINERY.match(frame.file)]
+        candidates = candidates or [
+            d for d, f in enumerate(stack) if not (_MACHINERY.match(f.file) or is_generated(f.file))
+        ]
         if not stack:
             return Site(NO_SITE)
-        depth = candidates[0] if candidates else 0
-        file, line, function = stack[depth]
-        named = (f.function for f in stack[depth:] if f.file == file and f.function not in _COMPREHENSIONS)
-        return Site(storable(f"{self._classify(file)[0]}::{next(named, function)}"), file, line)
+        return self._site_at(stack, candidates[0] if candidates else 0)
+
+    def site_in_dependency(self, stack: Stack) -> Site | None:
+        """The innermost frame in an installed package, torch apart, that the stack's site called."""
+        found = None
+        for depth, frame in enumerate(stack):
+            if self.is_users(frame.file):
+                return None if found is None else self._site_at(stack, found)
+            if found is None and is_in_library(frame.file):
+                found = depth
+        return None
+
+    def dependencies(self, stack: Stack) -> set[str]:
+        """The installed packages on a stack, torch apart, and without those that only run the test."""
+        files = list(takewhile(lambda file: package_of(file) != "_pytest", (frame.file for frame in stack)))
+        outermost = max((depth for depth, file in enumerate(files) if self.is_users(file)), default=None)
+        return {package_of(f) for f in files[:outermost] if is_in_library(f) and not self.is_users(f)}
+
+    def _site_at(self, stack: Stack, depth: int) -> Site:
+        file, line, _ = stack[depth]
+        named = (f for f in stack[depth:] if f.file == file and f.function not in _COMPREHENSIONS)
+        _, named_line, function = next(named, stack[depth])
+        if resumed := _RESUMED.fullmatch(function):
+            function = resumed[1]
+        if self._root is not None:  # another machine's source is not here
+            function = self._qualified(Frame(file, named_line, function))
+        return Site(storable(f"{self._classify(file)[0]}::{function}"), file, line)
 
     def _classify_file(self, file: str) -> tuple[str, bool]:
         """A file's path as sites spell it, and whether it is the user's."""
         path = file.replace("\\", "/")
         if path.startswith("<"):
             return path, path.startswith(("<stdin", "<ipython", "<doctest", "<python-input"))
-        if installed := _INSTALLED.match(path):
-            return installed[1], installed[1].split("/")[0].removesuffix(".py") in self._packages
+        if is_generated(path):
+            return "(compiled code)", False
+        if installed := installed_path(path):
+            return installed, package_of(path) in self._packages
         if path.startswith(_OWN_PACKAGE):
             return "pytest_gpumem/" + path.removeprefix(_OWN_PACKAGE), False
         if standard := _STANDARD_LIBRARY.match(path):
@@ -101,7 +142,7 @@ class SiteFinder:
                 return relative.removeprefix("src/"), "/bin/" not in path or path.endswith(".py")
         if machinery := _MACHINERY.match(path):
             return machinery[1], False
-        return self._without_home(path), "/torchinductor_" not in path and path.endswith((".py", ".ipynb"))
+        return self._without_home(path), path.endswith((".py", ".ipynb"))
 
     def _without_home(self, path: str) -> str:
         """A path outside the project, without the part that differs between machines."""
@@ -119,18 +160,42 @@ def _as_folder(path: str) -> str:
 
 def total_by_site(log: MemoryLog, allocations: Iterable[int], finder: SiteFinder) -> list[SiteTotal]:
     """The allocations' bytes by site, largest first."""
+    return total_by(finder.site, log, allocations)
+
+
+def total_by(
+    site_of: Callable[[Stack], Site | None], log: MemoryLog, allocations: Iterable[int]
+) -> list[SiteTotal]:
     totals: dict[str, SiteTotal] = {}
+    site_of = once_per_stack(site_of)
     for index in allocations:
-        site = finder.site(() if log.stacks is None else log.stacks[index])
-        if site.name not in totals:
-            totals[site.name] = SiteTotal(site.name, site.file)
-        total = totals[site.name]
-        total.size += log.sizes[index]
-        total.count += 1
-        total.lines[site.line] += log.sizes[index]
+        if site := site_of(() if log.stacks is None else log.stacks[index]):
+            if site.name not in totals:
+                totals[site.name] = SiteTotal(site.name, site.file)
+            total = totals[site.name]
+            total.size += log.sizes[index]
+            total.count += 1
+            total.lines[site.line] += log.sizes[index]
+            total.allocations.append(index)
     return sorted(totals.values(), key=lambda total: (-total.size, total.name))
 
 
+def without_class(name: str) -> str:
+    """`a.py::Net.forward` as `a.py::forward`, which is how older baselines and globs name it."""
+    path, colons, function = name.rpartition("::")
+    return f"{path}::{function.rpartition('.')[2]}" if colons else name
+
+
 def matches_any(name: str, globs: Iterable[str]) -> bool:
-    """Whether a site is ignored. `*/rope.py::f` also matches a `rope.py` at the top of the project."""
-    return any(name == glob or fnmatchcase(name, glob) or fnmatchcase("/" + name, glob) for glob in globs)
+    """Whether a site is ignored. `*/rope.py::f` also matches a `rope.py` at the top of the project.
+
+    Only a glob with a dot in its function sees classes, so `*Cache*` hides no class's methods by accident.
+    """
+    bare = without_class(name)
+    return any(
+        _matches(bare, glob) or ("." in glob.rpartition("::")[2] and _matches(name, glob)) for glob in globs
+    )
+
+
+def _matches(name: str, glob: str) -> bool:
+    return name == glob or fnmatchcase(name, glob) or fnmatchcase("/" + name, glob)

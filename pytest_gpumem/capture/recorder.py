@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from pytest_gpumem.capture.bindings import hide_from_compiler
 from pytest_gpumem.notes import Note
-from pytest_gpumem.trace import Frame, Stack, Trace
+from pytest_gpumem.trace import Frame, Stack, Trace, is_in_library
 
 DeviceKind = Literal["cuda", "cpu"]
 
@@ -62,6 +62,8 @@ class RecordOptions(NamedTuple):
     device_activity: bool = False
     only_frees: bool = False
     """For the time between measurements."""
+    may_clear_workspaces: bool = True
+    """False if it is read while another thread may be using one."""
 
 
 class Pinned(NamedTuple):
@@ -146,16 +148,32 @@ def unusable_torch(error: Exception) -> Note:
     return Note("missing-call", f"this torch lacks a call that gpumem needs ({cause}); try another version")
 
 
-def users_stack(frame: FrameType | None, is_users: Callable[[str], bool]) -> Stack:
-    """The innermost frame in the user's code, with the function around it if it is a comprehension."""
+def users_stack(
+    frame: FrameType | None, is_users: Callable[[str], bool], keeps: Callable[[FrameType], bool] | None = None
+) -> Stack:
+    """The innermost frame in the user's code, with the function around it if it is a comprehension.
+
+    Before it come those that it called and that `keeps` wants.
+    """
+    frames = []
     while frame is not None and not is_users(frame.f_code.co_filename):
+        if keeps is not None and keeps(frame):
+            frames.append(frame)
         frame = frame.f_back
-    stack = []
+    if frame is None:
+        return ()
     while frame is not None:
-        code = frame.f_code
-        stack.append(Frame(code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_name))
-        frame = frame.f_back if code.co_name.endswith(("comp>", "genexpr>")) else None
+        frames.append(frame)
+        frame = frame.f_back if frame.f_code.co_name.endswith(("comp>", "genexpr>")) else None
+    stack = []
+    for each in frames:
+        code = each.f_code
+        stack.append(Frame(code.co_filename, each.f_lineno or code.co_firstlineno, code.co_name))
     return tuple(stack)
 
 
-hide_from_compiler(Recorder.on_collection, users_stack)
+def runs_library(frame: FrameType) -> bool:
+    return is_in_library(frame.f_code.co_filename)
+
+
+hide_from_compiler(Recorder.on_collection, users_stack, runs_library)

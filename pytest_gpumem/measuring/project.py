@@ -9,13 +9,13 @@ from pathlib import Path
 
 from pytest_gpumem.analysis.sites import SiteFinder
 from pytest_gpumem.text_files import decode
+from pytest_gpumem.trace import MACHINERY
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
 
-_NEVER_THE_USERS = {"torch", "pytest", "_pytest", "pluggy", "pytest_gpumem"}
 # A file that is absent, damaged or names nothing is not ours to object to.
 _NO_NAME = (OSError, ValueError, KeyError, TypeError, AttributeError, Error)
 
@@ -35,4 +35,4 @@ def finder_for(folder: str) -> SiteFinder:
         setup.read_string(decode((root / "setup.cfg").read_bytes()))
         projects.append(setup["metadata"]["name"])
     packages.update(re.sub(r"[-.]", "_", str(name)) for name in projects)
-    return SiteFinder(folder, packages - _NEVER_THE_USERS)
+    return SiteFinder(folder, packages - MACHINERY)

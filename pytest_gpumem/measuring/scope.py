@@ -11,7 +11,7 @@ from pytest_gpumem.analysis.reserving import replay
 from pytest_gpumem.analysis.sites import SiteFinder, matches_any
 from pytest_gpumem.capture.holders.tensors import live_addresses
 from pytest_gpumem.capture.recorder import Mark, Recorder, Stretch
-from pytest_gpumem.measuring.blame import blame
+from pytest_gpumem.measuring.blame import blame, packages_behind
 from pytest_gpumem.measuring.measured import Blame, Figure, Measured
 from pytest_gpumem.notes import Note
 from pytest_gpumem.sizes import format_size
@@ -79,9 +79,19 @@ class Scope:
         profiles = self.profiles()
         if self._blind:
             return Measured(None, notes=[Note(self._blind.kind, f"not measured: {self._blind.text}")])
+        sites: dict[str, dict[Figure, list[Blame]]] = {}
+        packages: set[str] = set()
+        for device, profile in profiles.items() if with_sites else ():
+            log, at_peak = profile.log, profile.at_peak()
+            sites[device] = {
+                "peak": blame(log, at_peak, self.finder),
+                "unreleased": blame(log, profile.unreleased, self.finder),
+            }
+            packages |= packages_behind(log, {*at_peak, *profile.unreleased}, self.finder)
         return Measured(
             {device: profile.figures for device, profile in profiles.items()},
-            sites={device: self._sites(each) for device, each in profiles.items()} if with_sites else {},
+            sites=sites,
+            packages=sorted(packages),
             garbage=self._garbage,
             pinned=self._most_pinned(),
             notes=[*self.recorder.notes, *self._notes],
@@ -95,12 +105,6 @@ class Scope:
         if after.ever == before.ever:
             return 0
         return after.highest - before.now if after.highest > before.highest else None
-
-    def _sites(self, profile: Profile) -> dict[Figure, list[Blame]]:
-        return {
-            "peak": blame(profile.log, profile.at_peak(), self.finder),
-            "unreleased": blame(profile.log, profile.unreleased, self.finder),
-        }
 
     def has_survivors(self) -> bool:
         return any(profile.unreleased for profile in self.profiles().values())

@@ -49,8 +49,8 @@ class CpuRecorder(Recorder):
         self._leave_marker(mark)
         return mark
 
-    def _on_move(self, stack: Stack) -> None:
-        self._moves += 1
+    def _on_move(self, stack: Stack, in_users_code: bool) -> None:
+        self._moves += in_users_code
         if self._moves == LINE_LIMIT and self.options.every_site:
             self._lines.each_line = False
         elif self._moves == LINE_LIMIT:

@@ -18,6 +18,7 @@ from pytest_gpumem.capture.recorder import (
     Recorder,
     RecordOptions,
     Stretch,
+    runs_library,
     unusable_torch,
     users_stack,
 )
@@ -38,7 +39,7 @@ _START_UNSEEN = Note(
 )
 _BY_SIZE = Note(
     "workspaces-by-size",
-    "approximate: a CUDA graph was captured, so cuBLAS workspaces were told from tensors by size",
+    "approximate: cuBLAS's workspaces could not be cleared, so they were told from tensors by size",
 )
 _OWN_PROFILER = Note("partial-operators", "operators are partial: the test ran a profiler of its own")
 
@@ -152,7 +153,8 @@ class CudaRecorder(Recorder):
     def _identify_workspaces(self) -> None:
         if self.blind or not self._logs:
             return
-        by_size = self._allocator.captured_graph  # a graph may still point into a workspace
+        # A graph may still point into a workspace.
+        by_size = self._allocator.captured_graph or not self.options.may_clear_workspaces
         sizes = workspaces.current_sizes() if by_size else workspaces.possible_sizes()
         suspects = {name: log.take_survivors_sized(sizes) for name, log in self._logs.items()}
         if any(suspects.values()) and by_size:
@@ -204,7 +206,7 @@ class CudaRecorder(Recorder):
             log.log.emptyings.append(Emptying(now.on(name)))
 
     def around_backward(self, run: Callable[[], Any]) -> Any:
-        stack = users_stack(stdlib.get_frame(1), self.options.is_users)
+        stack = users_stack(stdlib.get_frame(1), self.options.is_users, runs_library)
         if not stack:
             return run()
         stretch = Stretch(self.mark())
