@@ -10,7 +10,7 @@ from pytest_gpumem.trace import MemoryLog, Stack, installed_path
 
 _BLAMED_SITES = 40
 _SITES_INSIDE = 5
-_LINES_A_SITE = 3
+_LINES_A_SITE = 20  # the one that grew may be small
 _LONGEST_SOURCE = 200
 
 
