@@ -3,6 +3,7 @@
 Every pytest run imports this module. It registers the other parts when, and only when, something asks.
 """
 
+import os
 from collections.abc import Generator
 from typing import TYPE_CHECKING
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _WORKER_ERROR = "gpumem_error"
 _ACTIVATION = "gpumem-activation"
+_environment_key = pytest.StashKey[dict[str, str]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -32,6 +34,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) 
     with options.usage_errors():
         options.check_arguments(args, early_config.invocation_params.dir)
         options.start_dry_run(early_config, early_config.known_args_namespace)
+    early_config.stash[_environment_key] = dict(os.environ)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -62,7 +65,8 @@ class Activation:
         self._reporting: ReportPlugin | None = None
         self._measuring: MeasuringPlugin | None = None
         self._error: str | None = None
-        options.check_ini_keys(config)
+        if not config.getoption("revision_order", None):  # an old ini file is past mending
+            options.check_ini_keys(config)
         options.start_dry_run(config, config.option)  # on a remote worker; elsewhere it has started
         given = [option for option in options.OPTIONS if config.getoption(option.key) is not None]
         try:
@@ -88,6 +92,16 @@ class Activation:
             self._config.pluginmanager.register(self._reporting, "gpumem-reporting")
         return self._reporting
 
+    def _start_against(self) -> None:
+        config, settings = self._config, self._read_settings()
+        if settings.against and not config.getoption("revision_plan", None):
+            from pytest_gpumem.plugin.against import AgainstPlugin
+            from pytest_gpumem.plugin.baselines import AGAINST
+
+            environment = config.stash.get(_environment_key, os.environ)
+            plugin = AgainstPlugin(config, settings, environment, self._start_reporting().for_tests)
+            config.pluginmanager.register(plugin, AGAINST)
+
     def _start_measuring(self) -> "MeasuringPlugin":
         """This imports, binds and patches all that a test will need, so it comes before any fixture."""
         if self._measuring is None:
@@ -112,6 +126,7 @@ class Activation:
             self._config.pluginmanager.register(CollectedTests(self._config), COLLECTED_TESTS)
         if self._has_options and not self._is_worker:
             with options.usage_errors():
+                self._start_against()
                 self._start_reporting().prepare()
 
     @pytest.hookimpl(tryfirst=True)

@@ -16,6 +16,7 @@ from pytest_gpumem.plugin.keys import name_of, path_of
 from pytest_gpumem.plugin.settings import Settings
 
 COLLECTED_TESTS = "gpumem-collected-tests"
+AGAINST = "gpumem-against"
 
 _SELECTING = {"keyword": "-k", "markexpr": "-m", "deselect": "--deselect", "lf": "--lf", "stepwise": "--sw"}
 _NAMED_FILES = 5
@@ -93,11 +94,16 @@ class BaselineUpdate(NamedTuple):
     notes: list[str]
     next_step: str | None = None
     has_unused_files: bool = False
+    doubts: Sequence[str] = ()
+    """Other reasons for which strict fails the run."""
 
 
 def update_baselines(
     config: pytest.Config, settings: Settings, store: Store, runs: list[Run], *, passed: bool
 ) -> BaselineUpdate:
+    if against := config.pluginmanager.get_plugin(AGAINST):
+        said, doubts = against.conclude(runs)
+        return BaselineUpdate(said, doubts=doubts)
     policy, baselines, notes, next_step = settings.policy, store.baselines, [], None
     if policy.update or policy.ratchet:
         counts = store.record(runs, updated if policy.update else ratcheted, follow_links=True)

@@ -16,7 +16,10 @@ from pytest_gpumem.errors import GpumemError
 from pytest_gpumem.gate.baselines.store import Baselines
 from pytest_gpumem.gate.results import Run
 from pytest_gpumem.measuring.project import finder_for
+from pytest_gpumem.notes import Note
+from pytest_gpumem.plugin.keys import name_of, path_of
 from pytest_gpumem.plugin.settings import Settings
+from pytest_gpumem.revisions.plan import key_of_test
 from pytest_gpumem.version import VERSION
 
 _WORKER_INPUT = "gpumem"
@@ -30,6 +33,17 @@ _REPEATED_OPTIONS = (
     "values",
     "world-size",
 )
+
+against_key = pytest.StashKey[str]()
+"""The revision that the baselines are measured at, in words."""
+absences_key = pytest.StashKey[dict[str, tuple[str, ...]]]()
+"""The tests that it gave no baseline, each with a kind of reason and a text."""
+
+
+class Absence(NamedTuple):
+    note: Note
+    is_excused: bool
+    """Whether strict lets the test pass, as it must a new one."""
 
 
 class Hardware(NamedTuple):
@@ -70,6 +84,7 @@ def find_hardware(config: pytest.Config, settings: Settings) -> Hardware:
         card=card,
         dry_run=stand_in.name if stand_in else None,
         values=_budget_of_values(settings) if stand_in else None,
+        against=config.stash.get(against_key, None),
         baselines=settings.baselines.relative_to(config.rootpath).as_posix() if inside else None,
     )
     return Hardware("cpu" if card is None else "cuda", run)
@@ -108,6 +123,15 @@ class RunContext:
         ]
         """What an update must repeat of this run's."""
 
+    def absence(self, item: pytest.Item) -> Absence | None:
+        """Why the revision that this run is against gave a test no baseline."""
+        key = key_of_test(path_of(item), name_of(item))
+        if key not in self.config.stash.get(absences_key, {}):
+            return None
+        kind, text = self.config.stash[absences_key][key]
+        is_listed = any(map(self.settings.unmeasurable.fullmatch, (item.nodeid, key)))
+        return Absence(Note("not-at-base", f"not compared: it {text}"), kind == "new" or is_listed)
+
     def path_to_type(self, path: Path) -> str:
         """From the folder where pytest was started."""
         try:
@@ -130,9 +154,11 @@ def send_to_worker(node: Any, hardware: Hardware | None, baselines: Baselines) -
         msgspec.to_builtins(hardware),
         {key: baselines.contents[key] for key in keys},
         baselines.folder_name,
+        node.config.stash.get(absences_key, {}),
     )
 
 
 def received_by_worker(config: pytest.Config) -> tuple[Hardware | None, Baselines]:
-    hardware, contents, folder_name = config.workerinput.get(_WORKER_INPUT, (None, {}, ""))  # type: ignore[attr-defined]
+    sent = config.workerinput.get(_WORKER_INPUT, (None, {}, "", {}))  # type: ignore[attr-defined]
+    hardware, contents, folder_name, config.stash[absences_key] = sent
     return hardware and msgspec.convert(hardware, Hardware), Baselines(contents, folder_name)

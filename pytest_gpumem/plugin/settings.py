@@ -36,6 +36,7 @@ class Settings:
         self.traces = self._path("traces", is_folder=True)
         self.json, self.markdown, self.html = map(self._path, ("json", "markdown", "html"))
         self.values = self._get("values", parse_size)
+        self.against = self._get("against", _parse_revision) if every_test else None
         self.unmeasurable = _parse_tests(ini_value(config, "gpumem_unmeasurable"))
         try:
             ignore = parse_globs(ini_value(config, "gpumem_ignore"))
@@ -49,6 +50,13 @@ class Settings:
         )
         if self.policy.update and self.policy.ratchet:
             raise GpumemError("--gpumem-update raises baselines and --gpumem-ratchet never does. Choose one.")
+        writing = [name for name in ("update", "ratchet", "prune") if self._is_on(name)]
+        if self.against and writing:
+            in_ini = config.getoption("gpumem_against") is None
+            raise GpumemError(
+                f"--gpumem-{writing[0]} changes the baseline files, and a run against {self.against} uses "
+                f"none. {'Add -o gpumem_against=' if in_ini else 'Leave one of them out.'}"
+            )
 
     def _get(self, name: str, parse: Callable[[object], _Value]) -> _Value | None:
         option = _BY_NAME[name]
@@ -91,6 +99,12 @@ def _parse_tests(value: object) -> re.Pattern[str]:
         )
     patterns = (".*".join(map(re.escape, line.strip().split("*"))) for line in lines)
     return re.compile("|".join(patterns), re.DOTALL)
+
+
+def _parse_revision(value: object) -> str:
+    if not (name := str(value).strip()):
+        raise GpumemError("the revision is empty. Is a variable unset?")
+    return name
 
 
 def _parse_count(value: object) -> int:

@@ -1,0 +1,59 @@
+"""What to run at a revision, and what comes back. Plain data, which passes between processes as JSON."""
+
+from msgspec import Struct
+
+from pytest_gpumem.gate.results import Run
+
+PLUGIN = "pytest_gpumem.plugin.revision_run"
+"""The other end: it is loaded into each pytest that we start."""
+
+
+class Plan(Struct, kw_only=True):
+    """The user's run, as it is in the working tree."""
+
+    rootdir: str
+    folder: str
+    """Where pytest was started."""
+    folder_is_on_path: bool
+    """As `python -m pytest` has it, and `pytest` doesn't."""
+    args: list[str]
+    """Without our own options."""
+    given: dict[str, str]
+    """The arguments that say where tests are, each with its file or folder."""
+    tests: list[str]
+    """Each as `key_of_test` spells it, in the order in which they run."""
+    settings: list[str]
+    """Arguments that have the revision measured as the working tree is, whatever its own ini file says."""
+    outputs: list[str]
+    """The reports that the user's run writes."""
+    head: Run
+    """What it measures on, with no tests."""
+
+
+class Order(Struct):
+    """For a pytest in a checkout."""
+
+    paths: list[str]
+    tests: list[str]
+    settings: list[str]
+    endings_file: str
+
+
+class Ending(Struct):
+    """Of a test; or of a class, a file or a folder that could not be collected."""
+
+    outcome: str
+    reason: str = ""
+
+
+class Revision(Struct):
+    """What a plan measured at one commit."""
+
+    run: Run
+    endings: dict[str, Ending] = {}
+    extensions: list[str] = []
+    """The project's compiled modules, which were not built for this commit."""
+
+
+def key_of_test(path: str | None, name: str) -> str:
+    return f"{path}::{name}"

@@ -1,0 +1,113 @@
+"""Send imports of the user's working tree to a revision's checkout, and list what was imported.
+
+This file is copied to `sitecustomize.py`, so that it reaches xdist's workers and a test's own subprocesses, and
+starts after the `.pth` files of editable installs. It goes by where a module is found, and not by how, so it
+serves every kind of editable install. It may import only the standard library.
+"""
+
+import atexit
+import json
+import os
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import module_from_spec, spec_from_file_location
+from os.path import dirname, isfile, join, realpath
+from types import ModuleType
+from typing import NamedTuple
+
+LAYOUT_FILE = "layout.json"
+RECORD_SUFFIX = ".imports"
+OURS = ("pytest_gpumem", "pytest_gpumem_startup")
+"""Both sides are measured by the same plugin, even if it is in the repository."""
+
+
+def is_inside(path: str, folder: str) -> bool:
+    return (path + os.sep).startswith(folder.rstrip(os.sep) + os.sep)
+
+
+class Layout(NamedTuple):
+    top: str
+    checkout: str
+    shared: list[str]
+    """Folders under `top` that both sides use as they are, such as an environment."""
+    roots: list[str]
+    """The checkout's folders that may hold top-level packages."""
+    plugin_folder: str
+
+    def moved(self, path: str) -> str | None:
+        """Where the checkout would have this path, if it is one of the working tree's."""
+        real = realpath(path)
+        if not is_inside(real, self.top) or is_inside(real, dirname(dirname(self.checkout))):
+            return None
+        rest = real[len(self.top) :]
+        is_installed = not {"site-packages", "dist-packages"}.isdisjoint(rest.split(os.sep))
+        if is_installed or any(is_inside(real, folder) for folder in self.shared):
+            return None
+        return self.checkout + rest
+
+
+class Redirect:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        layout = self._layout
+        if name.partition(".")[0] in OURS:
+            return PathFinder.find_spec(name, path or [layout.plugin_folder])
+        later = (
+            each for each in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(each, "find_spec")
+        )
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        if spec is None:
+            return None
+        folders = list(spec.submodule_search_locations or ())
+        moved_folders = [layout.moved(folder) or folder for folder in folders]
+        origin = layout.moved(spec.origin) if spec.origin and os.path.isabs(spec.origin) else None
+        if origin is None:
+            if moved_folders != folders:  # a namespace package
+                spec.submodule_search_locations = moved_folders
+            return spec
+        if isfile(origin):
+            inner = list(dict.fromkeys([dirname(origin), *moved_folders])) if folders else None
+            return spec_from_file_location(name, origin, submodule_search_locations=inner)
+        # It has moved since, as into src/ or from a module to a package, or it is new.
+        if found := PathFinder.find_spec(name, layout.roots if path is None else self._in_checkout(path)):
+            return found
+        raise ModuleNotFoundError(f"No module named {name!r} at this revision", name=name)
+
+    def _in_checkout(self, folders: Sequence[str]) -> list[str]:
+        return [self._layout.moved(folder) or folder for folder in folders]
+
+
+def record_imports() -> None:
+    """Of whatever route, since a loader can be given a file with no finder in between."""
+    files = []
+    for name, module in list(sys.modules.items()):
+        if issubclass(type(module), ModuleType):  # asking a lazy module for an attribute would load it
+            file = object.__getattribute__(module, "__dict__").get("__file__")
+            if isinstance(file, str) and os.path.isabs(file):
+                files.append((name, file))
+    try:
+        with open(join(dirname(__file__), f"{os.getpid()}{RECORD_SUFFIX}"), "w", encoding="utf-8") as record:
+            json.dump(files, record)
+    except OSError:  # this process outlived the run
+        pass
+
+
+def _start() -> None:
+    here = dirname(__file__)
+    with open(join(here, LAYOUT_FILE), encoding="utf-8") as file:
+        layout = Layout(*json.load(file))
+    sys.path[:] = [layout.moved(folder) or folder for folder in sys.path if folder != here]
+    sys.meta_path.insert(0, Redirect(layout))
+    atexit.register(record_imports)
+    hidden = PathFinder.find_spec("sitecustomize")
+    if hidden is not None and hidden.loader is not None:
+        hidden.loader.exec_module(module_from_spec(hidden))
+
+
+if __name__ == "sitecustomize":
+    _start()
