@@ -7,16 +7,19 @@ import sys
 from collections.abc import Sequence
 
 from pytest_gpumem.errors import GpumemError
+from pytest_gpumem.version import VERSION
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    from pytest_gpumem.cli import dry_run, reports, traces
+    from pytest_gpumem.cli import dry_run, reports, revisions, traces
 
     parser = argparse.ArgumentParser(
-        prog="pytest-gpumem", description="Accept and render gpumem reports, and analyse recorded traces."
+        prog="pytest-gpumem",
+        description="Accept, render and compare gpumem reports, find a guilty commit, and analyse traces.",
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for group in (reports, traces, dry_run):
+    for group in (reports, revisions, traces, dry_run):
         group.register(commands)
     try:
         args = parser.parse_args(argv)

@@ -12,6 +12,7 @@ from typing import Any
 from pytest_gpumem.analysis.gated_devices import in_order, is_host, trace_notes
 from pytest_gpumem.analysis.operators import MemoryEvent, memory_events, operator_table, size_spread
 from pytest_gpumem.analysis.sites import SiteFinder
+from pytest_gpumem.cli.report_diff import is_report, report_diff
 from pytest_gpumem.cli.trace_input import chosen_devices, measurable_devices, open_trace, parse_time
 from pytest_gpumem.errors import GpumemError
 from pytest_gpumem.gate.checks import Policy, Reference, judge
@@ -73,6 +74,9 @@ def ops(args: Namespace) -> int:
 
 
 def diff(args: Namespace) -> int:
+    if is_report(args.old) or is_report(args.new):
+        _print(report_diff(args))
+        return 0
     old, new = open_trace(args.old), open_trace(args.new)
     before, after = (
         measurable_devices(old, args.old, args.device),

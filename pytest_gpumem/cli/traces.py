@@ -13,7 +13,9 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     def add(name: str, summary: str, *traces: str) -> argparse.ArgumentParser:
         parser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         for trace in traces or ["trace"]:
-            parser.add_argument(trace, metavar=trace.upper(), help=_TRACE)
+            parser.add_argument(
+                trace, metavar=trace.upper(), help=_TRACE + "; or a JSON report" * bool(traces)
+            )
         parser.set_defaults(run=_runner(name))
         return parser
 
@@ -33,7 +35,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     _add_table_options(ops, top=20)
     _add_window_options(ops)
 
-    diff = add("diff", "show what grew between two traces", "old", "new")
+    diff = add("diff", "show what grew between two traces, or two JSON reports", "old", "new")
     _add_table_options(diff, top=10)
     diff.add_argument("--by", choices=["site", "operator"], help="default: each that both traces have")
 

@@ -17,7 +17,7 @@ from pytest_gpumem.plugin import options
 from pytest_gpumem.plugin.context import Hardware, absences_key, against_key, has_remote_workers
 from pytest_gpumem.plugin.keys import name_of, path_of
 from pytest_gpumem.plugin.settings import Settings
-from pytest_gpumem.revisions.differences import entries_of, unbuilt_changes, why_absent
+from pytest_gpumem.revisions.differences import absences, entries_of, unbuilt_changes
 from pytest_gpumem.revisions.git import Repository
 from pytest_gpumem.revisions.plan import Plan, Revision, key_of_test
 from pytest_gpumem.revisions.running import Runner, collect_plan
@@ -86,16 +86,14 @@ class AgainstPlugin:
         if not ran:
             self._say(f"the figures of {base.words} are from the cache (--cache-clear measures them again)")
         entries = entries_of(revision.run)
-        absences = {
-            test: why_absent(test, revision, base.words) for test in plan.tests if test not in entries
-        }
-        failures = [each.text for each in absences.values() if each.kind == "failed"]
+        absent = absences(plan.tests, revision, base.words)
+        failures = [f"{test} {each.text}" for test, each in absent.items() if each.kind == "failed"]
         if failures and not entries:
             raise GpumemError(
                 f"no test could be measured at {base.words}, so there is nothing to compare with. "
-                f"Select tests that pass there, or name another revision. The first {failures[0]}"
+                f"Select tests that pass there, or name another revision. For one, {failures[0]}"
             )
-        self._config.stash[absences_key] = {test: tuple(each) for test, each in absences.items()}
+        self._config.stash[absences_key] = {test: tuple(each) for test, each in absent.items()}
         self._install(entries, revision.run)
         self._note_limits(revision)
 
@@ -121,9 +119,9 @@ class AgainstPlugin:
         """The run's notes, and the reasons for which strict fails it."""
         notes, doubts, words = list(self._notes), list(self._doubts), self._base.words
         results = [result for run in runs for result in run.tests if result.judged]
-        absences = self._config.stash.get(absences_key, {})
+        absent = self._config.stash.get(absences_key, {})
         keys = (key_of_test(result.path, result.name) for result in results)
-        kinds = Counter(absences[key][0] for key in keys if key in absences)
+        kinds = Counter(absent[key][0] for key in keys if key in absent)
         if kinds:
             counted = ", ".join(f"{count} {kind}" for kind, count in sorted(kinds.items()))
             notes.append(f"Not compared with {words}: {counted.replace('failed', 'failed there')}.")

@@ -26,7 +26,7 @@ _OF_NO_CONSEQUENCE = re.compile(
 class _Saved(msgspec.Struct):
     revision: Revision
     imported: dict[str, str | None]
-    """The stamp of each module from outside the commit: an editable dependency changes with no new version."""
+    """The stamp of each module from outside the commit: an editable one changes with no new version."""
 
 
 class CacheEntry:

@@ -1,11 +1,18 @@
 """One run as the baselines of another."""
 
-from collections.abc import Collection, Iterable
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
+from msgspec.structs import replace
+
+from pytest_gpumem.gate.budgets import parse_tolerance
 from pytest_gpumem.gate.changes import recordable, updated
-from pytest_gpumem.gate.results import Entry, Run
-from pytest_gpumem.revisions.plan import Revision, key_of_test
+from pytest_gpumem.gate.checks import Reference, judge
+from pytest_gpumem.gate.comparison import Comparison, compare, used_devices
+from pytest_gpumem.gate.results import Budgets, Entry, ProcessFigures, Result, Run, Violation
+from pytest_gpumem.measuring.measured import Blame, Figure, Measured
+from pytest_gpumem.revisions.plan import Ending, Revision, key_of_test
 
 _COMPILED_SOURCES = (".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hpp", ".hip", ".pyx", ".pxd", ".rs")
 
@@ -24,18 +31,19 @@ class WhyAbsent(NamedTuple):
     """It follows the test's name."""
 
 
-def why_absent(test: str, revision: Revision, words: str) -> WhyAbsent:
-    """Of a test that has no entry at the revision which `words` name."""
-    results = (result for result in revision.run.tests if key_of_test(result.path, result.name) == test)
-    result = next(results, None)
-    ending = revision.endings.get(test) or next(
-        (
-            each
-            for key, each in revision.endings.items()
-            if key == "." or test.startswith((f"{key}::", f"{key}/"))
-        ),
-        None,
-    )
+def absences(tests: Iterable[str], revision: Revision, words: str) -> dict[str, WhyAbsent]:
+    """Those of the tests that have no entry at the revision which `words` name."""
+    entries = entries_of(revision.run)
+    results = {key_of_test(result.path, result.name): result for result in revision.run.tests}
+    found = {}
+    for test in (test for test in tests if test not in entries):
+        enclosing = [test[: separator.start()] for separator in re.finditer("::|/", test)]
+        ending = next(filter(None, map(revision.endings.get, [test, *enclosing, "."])), None)
+        found[test] = _why_absent(results.get(test), ending, words)
+    return found
+
+
+def _why_absent(result: Result | None, ending: Ending | None, words: str) -> WhyAbsent:
     because = f": {ending.reason}" if ending and ending.reason else ""
     if ending and ending.outcome == "failed":
         return WhyAbsent("failed", f"failed at {words}{because}")
@@ -45,8 +53,66 @@ def why_absent(test: str, revision: Revision, words: str) -> WhyAbsent:
     if ending and ending.outcome == "skipped":
         return WhyAbsent("skipped", f"was skipped at {words}{because}")
     if ending:
-        return WhyAbsent("unmeasured", f"was not measured at {words}: it has gpumem(False) there")
+        return WhyAbsent("unmeasured", f"had gpumem(False) at {words}")
     return WhyAbsent("new", f"is new since {words}")
+
+
+class Change(NamedTuple):
+    """A figure that has left its tolerance."""
+
+    test: str
+    figure: str
+    """In words, with its region, fixture, process or device."""
+    old: int
+    new: int
+    site: str | None = None
+    """The one that grew most."""
+    line: str | None = None
+    """As `path:line`."""
+    source: str | None = None
+
+
+def changes(old: Mapping[str, Entry], new: Run) -> list[Change]:
+    """Most growth first."""
+    found = []
+    for result in recordable(new.tests):
+        if entry := old.get(test := key_of_test(result.path, result.name)):
+            found += _changes_of(test, result, entry)
+    return sorted(found, key=lambda change: (change.old - change.new, change.test))
+
+
+def _changes_of(test: str, result: Result, entry: Entry) -> Iterator[Change]:
+    measured, tolerance = result.measured(), parse_tolerance(result.tolerance)
+    measured = replace(
+        _with_sites(measured, result),
+        processes={name: _with_sites(each.measured(), each) for name, each in result.processes.items()},
+    )
+    for each in judge(measured, Reference(Budgets(), entry, tolerance)).violations:
+        change = Change(test, _figure(each, result), each.baseline or 0, each.actual)
+        for site in each.sites[:1]:
+            change = change._replace(site=site.site)
+            for at in site.lines[:1]:
+                change = change._replace(line=f"{site.path}:{at.line}", source=at.source or None)
+        yield change
+    for fall in compare(measured, entry, tolerance):
+        if fall.improved and fall.figure != "reserved_peak":
+            yield Change(test, _figure(fall, result), fall.baseline, fall.actual)
+
+
+def _with_sites(measured: Measured, figures: ProcessFigures) -> Measured:
+    """A report has those of the highest device's peak, and of what all leave unreleased."""
+    sites: dict[Figure, list[Blame]] = {"peak": figures.peak_blame}
+    if len(used_devices(measured)) == 1:
+        sites["unreleased"] = figures.unreleased_blame
+    return replace(measured, sites={measured.highest_device or "": sites})
+
+
+def _figure(part: Violation | Comparison, result: Result) -> str:
+    owners = {"region": part.region, "fixture": part.fixture, "process": part.process}
+    where = [f"of {kind} {name!r}" for kind, name in owners.items() if name is not None]
+    if part.device and len(result.devices) > 1:
+        where.append(f"on {part.device}")
+    return " ".join([part.figure, *where])
 
 
 def unbuilt_changes(extensions: Collection[str], changed: Iterable[str]) -> str | None:

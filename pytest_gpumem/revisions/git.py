@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from shlex import join
 from typing import NamedTuple
@@ -111,6 +111,15 @@ class Repository:
             words += ["--tags", f"+refs/heads/*:refs/remotes/{remote}/*"]
         in_ci = is_shallow and os.environ.get("GITHUB_ACTIONS")
         return join(words) + ("\nOr give actions/checkout `fetch-depth: 0`." if in_ci else "")
+
+    def between(self, good: str, bad: str) -> set[str]:
+        """Those that descend from `good`. A branch that left earlier lacks its savings, and would look bad."""
+        return set(self.git("rev-list", "--ancestry-path", bad, f"^{good}", "--").split())
+
+    def by_halving(self, goods: Iterable[str], bad: str) -> list[str]:
+        """`bad` and its ancestors that are not known to be good; first the one that best halves them."""
+        lines = self.git("rev-list", "--bisect-all", bad, *(f"^{good}" for good in goods), "--")
+        return [line.split()[0] for line in lines.splitlines()]
 
     def subject(self, commit: str) -> str:
         return self.git("log", "-1", "--format=%s", commit, "--")

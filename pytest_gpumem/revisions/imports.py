@@ -102,7 +102,7 @@ def _installed_copy(name: str, file: str, source: Path, layout: Layout, words: s
     project = next((each for each in folders if _PROJECT_FILES.intersection(os.listdir(each))), checkout)
     project = layout.top / project.relative_to(checkout)
     return GpumemError(
-        f"the tests import {name} from {file.replace(layout.checkout, layout.top)}, a copy that stays the same "
-        f"at {words}, so nothing would be compared. Install this checkout: "
+        f"the tests import {name} from {file.replace(layout.checkout, layout.top)}, a copy that stays "
+        f"the same at {words}, so nothing would be compared. Install this checkout: "
         f"pip install -e {os.path.join(os.curdir, os.path.relpath(project)).removesuffix(os.sep + os.curdir)}"
     )

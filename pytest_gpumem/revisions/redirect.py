@@ -1,8 +1,8 @@
 """Send imports of the user's working tree to a revision's checkout, and list what was imported.
 
-This file is copied to `sitecustomize.py`, so that it reaches xdist's workers and a test's own subprocesses, and
-starts after the `.pth` files of editable installs. It goes by where a module is found, and not by how, so it
-serves every kind of editable install. It may import only the standard library.
+This file is copied to `sitecustomize.py`, so that it reaches xdist's workers and a test's own subprocesses,
+and starts after the `.pth` files of editable installs. It goes by where a module is found, and not by how, so
+it serves every kind of editable install. It may import only the standard library.
 """
 
 import atexit
