@@ -113,7 +113,7 @@ class Repository:
         return join(words) + ("\nOr give actions/checkout `fetch-depth: 0`." if in_ci else "")
 
     def between(self, good: str, bad: str) -> set[str]:
-        """Those that descend from `good`. A branch that left earlier lacks its savings, and would look bad."""
+        """Only descendants of `good`: a branch that left earlier lacks its savings, and would look bad."""
         return set(self.git("rev-list", "--ancestry-path", bad, f"^{good}", "--").split())
 
     def by_halving(self, goods: Iterable[str], bad: str) -> list[str]:
