@@ -1,4 +1,4 @@
-"""`pytest-gpumem dry-run GPU [--values=SIZE] -- COMMAND...`"""
+"""`pytest-gpumem dry-run GPU [--values=SIZE] [--world-size=N] -- COMMAND...`"""
 
 import argparse
 import os
@@ -6,16 +6,17 @@ import signal
 import sys
 
 from pytest_gpumem import dryrun
-from pytest_gpumem.dryrun import summary, values
+from pytest_gpumem.dryrun import summary, values, world
 from pytest_gpumem.errors import GpumemError
 from pytest_gpumem.sizes import format_size, parse_size
+
+_ARGUMENTS = "GPU [--values=SIZE] [--world-size=N] -- COMMAND..."
+_LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch"}
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     text = "run a command that uses CUDA torch with no GPU"
-    parser = commands.add_parser(
-        "dry-run", help=text, description=text, usage="%(prog)s GPU [--values=SIZE] -- COMMAND..."
-    )
+    parser = commands.add_parser("dry-run", help=text, description=text, usage=f"%(prog)s {_ARGUMENTS}")
     parser.add_argument("gpu", metavar="GPU", help="such as l4, a100 or h100, or h100x2 for two")
     _add_options(parser)
     parser.add_argument("program", metavar="COMMAND", nargs=argparse.REMAINDER, help="with its arguments")
@@ -26,6 +27,20 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--values", metavar="SIZE", help="host memory for real values (default 1G; 0 for none)"
     )
+    parser.add_argument("--world-size", metavar="N", help="run as rank 0 of N, and imagine the others")
+
+
+def _as_rank_zero(machine: dryrun.Machine, text: str, command: list[str]) -> dict[str, str]:
+    try:
+        size = world.parse_size(text)
+    except GpumemError as error:
+        raise GpumemError(f"--world-size: {error}") from None
+    if _LAUNCHERS.intersection(map(os.path.basename, command[:3])):
+        raise GpumemError(
+            f"One process stands for all {size} ranks, so it needs no launcher. "
+            f"Write: dry-run {machine.name} --world-size={size} -- python train.py"
+        )
+    return world.settings(machine, size)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -38,17 +53,16 @@ def run(args: argparse.Namespace) -> int:
         parser.add_argument("program", metavar="COMMAND", nargs=argparse.REMAINDER)
         args, unknown = parser.parse_known_args(command, args)
         if unknown:
-            raise GpumemError(
-                f"unknown option {unknown[0]}. Write: dry-run GPU [--values=SIZE] -- COMMAND..."
-            )
+            raise GpumemError(f"unknown option {unknown[0]}. Write: dry-run {_ARGUMENTS}")
         command = args.program
     command = command[command[:1] == ["--"] :]
     if not command or not command[0]:
         raise GpumemError(
             f"No command to run. Write: pytest-gpumem dry-run {machine.name} -- python train.py"
         )
+    ranks = {} if args.world_size is None else _as_rank_zero(machine, args.world_size, command)
     environment = dryrun.child_environment(machine, None if args.values is None else parse_size(args.values))
-    environment[summary.VARIABLE] = "1"
+    environment.update({**ranks, summary.VARIABLE: "1"})
     budget, lack = int(environment[values.BUDGET_VARIABLE]), environment[values.LACK_VARIABLE]
     computed = f"values are computed within {format_size(budget)}." if budget else "nothing is computed."
     print(f"gpumem: dry run of {machine.name}: memory is counted, and {computed}", file=sys.stderr)

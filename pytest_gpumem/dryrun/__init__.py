@@ -2,5 +2,15 @@
 
 from pytest_gpumem.dryrun.loader import activate, active, child_environment, resume, watch
 from pytest_gpumem.dryrun.machines import Machine, parse_machine
+from pytest_gpumem.dryrun.world import world_size
 
-__all__ = ["Machine", "activate", "active", "child_environment", "parse_machine", "resume", "watch"]
+__all__ = [
+    "Machine",
+    "activate",
+    "active",
+    "child_environment",
+    "parse_machine",
+    "resume",
+    "watch",
+    "world_size",
+]

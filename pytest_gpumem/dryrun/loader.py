@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 
-from pytest_gpumem.dryrun import summary, values
+from pytest_gpumem.dryrun import summary, values, world
 from pytest_gpumem.dryrun.after_import import after_import
 from pytest_gpumem.dryrun.machines import Machine, parse_machine
 from pytest_gpumem.errors import GpumemError
@@ -73,6 +73,8 @@ def resume() -> None:
     """For each Python that inherits a dry run. pytest_gpumem.pth calls this, in a venv twice."""
     if (machine := active()) is not None:
         values.start_with_torch()
+        if world.VARIABLE in os.environ:
+            world.start_with_torch()
         if os.environ.get(summary.VARIABLE):
             after_import("torch", partial(summary.print_at_exit, machine))
 
@@ -88,7 +90,8 @@ def watch(callback: Watcher | None) -> None:
     - "read": an unknown value went to the host, and `text` says why it is unknown.
     - "unmodelled", "endless": the call `text` is about to fail; the second because a loop waits for a value.
     - Only the first time since this call: "cuDNN", "cuFFT", "cuSOLVER" (a workspace is not modelled),
-      "random" (numbers were drawn) and "doubt" (another account's foreign kernel may have written an input).
+      "workspace" (one was counted), "random" (numbers were drawn) and
+      "doubt" (another account's foreign kernel may have written an input).
     """
     global _watcher
     _watcher = callback
@@ -133,6 +136,8 @@ def _prepare(machine: Machine, budget: int | None) -> tuple[list[Path], dict[str
         build.CACHE_VARIABLE: str(folder.parent),
         # No real GPU has these ids, so a real driver that is loaded by its path finds none.
         "CUDA_VISIBLE_DEVICES": ",".join(UUID_FORMAT % index for index in range(machine.count)),
+        # This does away with NCCL's watchdog thread, which lets go of a collective's tensors by the clock.
+        "TORCH_NCCL_BLOCKING_WAIT": os.environ.get("TORCH_NCCL_BLOCKING_WAIT", "1"),
         "TRITON_LIBCUDA_PATH": str(folder),
         "PYTORCH_KERNEL_CACHE_PATH": str(folder),  # NVRTC takes seconds for each, and CI keeps this cache
         "TORCHINDUCTOR_AUTOTUNE_REMOTE_CACHE": "0",

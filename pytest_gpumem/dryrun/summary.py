@@ -8,6 +8,7 @@ from functools import wraps
 from typing import Any
 
 from pytest_gpumem.dryrun.machines import CONTEXT_SIZE, Machine
+from pytest_gpumem.dryrun.world import world_size
 from pytest_gpumem.sizes import format_size
 
 VARIABLE = "GPUMEM_DRY_RUN_SUMMARY"
@@ -45,6 +46,8 @@ def print_at_exit(machine: Machine) -> None:
 def _line(machine: Machine, device: int, peak: int, reserved: int) -> str:
     room = machine.capacity - reserved - CONTEXT_SIZE
     rank = f"rank {os.environ['RANK']}, " if "RANK" in os.environ else ""
+    if size := world_size():
+        rank = f"rank 0 of {size}, "
     return (
         f"gpumem: {rank}cuda:{device}: peak {format_size(peak)}, reserved {format_size(reserved)}; "
         f"{format_size(abs(room))} {'of headroom' if room >= 0 else 'too much'} on {machine.gpu}, "

@@ -144,6 +144,26 @@ def start_dry_run(config: pytest.Config, parsed: argparse.Namespace) -> None:
                 f"{'--gpumem-values' if parsed.gpumem_values else 'gpumem_values'}: {error}"
             ) from None
         dryrun.activate(dryrun.parse_machine(name), budget)
+    _imagine_ranks(config, getattr(parsed, "gpumem_world_size", None))
+
+
+def _imagine_ranks(config: pytest.Config, given: str | None) -> None:
+    """The ini key waits for a dry run, so that the same project also runs on cards."""
+    text = ini_value(config, "gpumem_world_size") if given is None else given
+    if text is None:
+        return
+    from pytest_gpumem.dryrun import active, world
+
+    try:
+        size = world.parse_size(text)
+        if machine := active():
+            world.imagine(machine, size)
+        elif given is not None:
+            raise GpumemError("only a dry run can imagine ranks. Add --gpumem-dry-run=h100, or another GPU.")
+    except GpumemError as error:
+        raise GpumemError(
+            f"{'gpumem_world_size' if given is None else '--gpumem-world-size'}: {error}"
+        ) from None
 
 
 @contextmanager

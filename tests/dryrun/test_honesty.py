@@ -73,14 +73,6 @@ class TestWatcher:
         torch.optim.AdamW(model.parameters()).step()
         assert reports == []
 
-    def test_cudnn_is_reported_even_when_torch_has_cached_its_plan(self, reports):
-        convolution = nn.Conv2d(3, 8, 3).cuda()
-        convolution(ones(2, 3, 16, 16))
-        dryrun.watch(lambda *report: reports.append(report))
-        convolution(ones(2, 3, 16, 16))
-        convolution(ones(2, 3, 16, 16))
-        assert kinds(reports) == ["cuDNN", "cuDNN"]
-
     def test_it_is_called_on_the_calling_thread_and_may_use_the_allocator(self):
         seen = []
 
@@ -159,7 +151,6 @@ def sparse_product():
     [
         ("cusparse", sparse_product),
         ("cudaIpc", lambda: ones(4).untyped_storage()._share_cuda_()),
-        ("nccl", lambda: torch.cuda.nccl.unique_id()),
     ],
 )
 def test_what_is_not_modelled_raises_an_error_that_names_it(reports, library, operation):

@@ -3,7 +3,7 @@
  * Otherwise what is read from a device is zero, with one exception: a small value that was copied there comes
  * back as it was, until any kernel runs. DistributedDataParallel sends its bookkeeping on such round trips,
  * and does not survive zeros. */
-#include "runtime.h"
+#include "ranks.h"
 
 #define LARGEST_VALUE (256UL << 10)
 #define MOST_BYTES (16UL << 20)
@@ -72,6 +72,22 @@ int computed(void) {
 
 int read_uncomputed(size_t size) {
   return gpumem_read_unknown(values ? "a library's kernel gave it to the host" : "values are off", size);
+}
+
+const char *peek(const void *device, size_t size, char **bytes) {
+  if (values) return values->peek(device, size, bytes);
+  pthread_mutex_lock(&lock);
+  const char *kept = recall((uintptr_t)device, size);
+  *bytes = kept ? memcpy(allocated(size), kept, size) : NULL;
+  pthread_mutex_unlock(&lock);
+  return kept ? NULL : "values are off";
+}
+
+void put(void *device, const char *bytes, size_t size, const char *cause) {
+  if (values) return values->put(device, bytes, size, cause);
+  pthread_mutex_lock(&lock);
+  overwrite((uintptr_t)device, cause ? NULL : bytes, size);
+  pthread_mutex_unlock(&lock);
 }
 
 /* The addresses give the direction, whatever the caller says it is. */

@@ -89,10 +89,12 @@ static int release_range(void *address, bool pooled) {
 int cudaMalloc(void **address, size_t size) { return take_range(address, size, size); }
 ALSO_NAMED(cudaMalloc, cuMemAlloc)
 ALSO_NAMED(cudaMalloc, cuMemAlloc_v2)
+ALSO_NAMED(cudaMalloc, ncclMemAlloc)
 
 int cudaFree(void *address) { return release_range(address, false); }
 ALSO_NAMED(cudaFree, cuMemFree)
 ALSO_NAMED(cudaFree, cuMemFree_v2)
+ALSO_NAMED(cudaFree, ncclMemFree)
 
 int cudaMemGetInfo(size_t *available, size_t *total) {
   *total = machine.capacity;

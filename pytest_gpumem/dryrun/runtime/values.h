@@ -9,6 +9,10 @@ struct gpumem_values {
   void (*write)(void *device, const void *from, size_t size);
   void (*fill)(void *device, int byte, size_t size);
   int (*read)(void *host, const void *device, size_t size); /* returns a status */
+  /* For collectives. Why the bytes are unknown, or else a copy of them to be freed. NULL bytes are all zero.
+   */
+  const char *(*peek)(const void *device, size_t size, char **bytes);
+  void (*put)(void *device, const char *bytes, size_t size, const char *cause);
 };
 
 void gpumem_use_values(const struct gpumem_values *hooks);

@@ -1,6 +1,7 @@
 /* Tell the watcher what makes a figure doubtful, and give errors that name what is not modelled. */
-#include "runtime.h"
+#include "ranks.h"
 #include <dlfcn.h>
+#include <stdarg.h>
 #include <stdatomic.h>
 
 typedef void watcher_t(const char *kind, const char *call);
@@ -8,7 +9,7 @@ typedef void watcher_t(const char *kind, const char *call);
 static watcher_t *_Atomic watcher;
 static _Atomic unsigned seen;
 static _Atomic long blind_reads, blind_decisions;
-static __thread char refusal[256];
+static __thread char refusal[400];
 __thread bool expecting_refusal;
 
 void gpumem_watch(watcher_t *callback) {
@@ -20,34 +21,46 @@ void gpumem_watch(watcher_t *callback) {
 
 /* The watcher takes Python's lock, and may free tensors: never report while holding a lock of ours. */
 void gpumem_report_once(const char *kind, const char *text) {
-  static const char *const kinds[] = {"cuDNN", "cuFFT", "cuSOLVER", "doubt", "random", NULL};
+  static const char *const kinds[] = {"cuDNN", "cuFFT", "cuSOLVER", "doubt", "random", "workspace", NULL};
   unsigned index = 0;
   while (kinds[index] && strcmp(kinds[index], kind)) index++;
   watcher_t *callback = watcher;
   if (callback && !(atomic_fetch_or(&seen, 1u << index) & 1u << index)) callback(kind, text);
 }
 
+int failure(int status, const char *format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(refusal, sizeof refusal, format, arguments);
+  va_end(arguments);
+  return status;
+}
+const char *last_failure(void) { return refusal; }
+
 static int refuse(const char *kind, const char *call, int status) {
   if (expecting_refusal) return status;
   watcher_t *callback = watcher;
   if (callback) callback(kind, call);
-  const char *other_way = strncmp(call, "nccl", 4) ? "" : ", or use torch's fake process group";
-  snprintf(refusal, sizeof refusal, "%s is not modelled in a dry run: run this on a GPU%s", call, other_way);
-  return status;
+  return failure(status, "%s is not modelled in a dry run: run this on a GPU", call);
 }
 int unmodelled(const char *call, int status) { return refuse("unmodelled", call, status); }
 int gpumem_refuse(const char *what) { return unmodelled(what, cudaErrorNotSupported); }
 
-/* A loop that waits for a value to turn true, as generate() in transformers does, would never end. A read of
- * one byte is nearly always such a decision, so those get the shorter leash. */
-int gpumem_read_unknown(const char *cause, size_t size) {
-  enum { MOST_DECISIONS = 2000, MOST_READS = 100000 };
+/* `how` ends the sentence that a program with no watcher is told, once. */
+void gpumem_report_read(const char *cause, const char *how) {
   static _Atomic bool told;
   watcher_t *callback = watcher;
   if (callback)
     callback("read", cause);
   else if (!atomic_exchange(&told, true))
-    fprintf(stderr, "gpumem: a value that the dry run did not compute was read as zero: %s.\n", cause);
+    fprintf(stderr, "gpumem: a value that the dry run did not compute was read %s: %s.\n", how, cause);
+}
+
+/* A loop that waits for a value to turn true, as generate() in transformers does, would never end. A read of
+ * one byte is nearly always such a decision, so those get the shorter leash. */
+int gpumem_read_unknown(const char *cause, size_t size) {
+  enum { MOST_DECISIONS = 2000, MOST_READS = 100000 };
+  gpumem_report_read(cause, "as zero");
   const char *setting = getenv("GPUMEM_DRY_RUN_MAX_READS");
   long chosen = setting ? atol(setting) : 0;
   bool too_many = ++blind_reads > (chosen > 0 ? chosen : MOST_READS);

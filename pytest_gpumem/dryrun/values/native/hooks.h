@@ -91,6 +91,22 @@ inline int read(void* to, const void* from, size_t size) {
   return 0;
 }
 
-inline constexpr gpumem_values all{launch, replay, point_at, write, fill, read};
+inline Cause peek(const void* from, size_t size, char** bytes) {
+  *bytes = nullptr;
+  BlockRef source = memory.find(from, size);
+  Cause cause = gpumem_open_capture() ? GRAPH : check_known(source);
+  if (cause || !memory.bytes_of(source)) return cause;
+  if (!(*bytes = static_cast<char*>(malloc(size)))) return OVER_BUDGET;
+  copy_out(*bytes, source, from, size);
+  return nullptr;
+}
+
+inline void put(void* to, const char* from, size_t size, const char* cause) {
+  BlockRef target = memory.find(to, size);
+  c10::Storage bytes = begin_write(target, to, size, cause ? memory.cause_from(cause) : nullptr, !from);
+  if (bytes) from ? memcpy(at(bytes, *target, to), from, size) : memset(at(bytes, *target, to), 0, size);
+}
+
+inline constexpr gpumem_values all{launch, replay, point_at, write, fill, read, peek, put};
 
 } // namespace gpumem::hooks

@@ -1,0 +1,195 @@
+"""One process as rank 0 of many, whose other ranks are imagined.
+
+A group of that size meets in a store inside this process, and runtime/nccl.c waits for no one. A group of any
+other size, which a test may make for itself, is real.
+"""
+
+import ctypes
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from functools import cache, partial, wraps
+from importlib import import_module
+from typing import Any
+
+from pytest_gpumem.dryrun.after_import import after_import
+from pytest_gpumem.dryrun.machines import Machine
+from pytest_gpumem.errors import GpumemError
+
+VARIABLE = "GPUMEM_DRY_RUN_WORLD_SIZE"
+MOST_RANKS = 1 << 17
+
+_C10D = "torch.distributed.distributed_c10d"
+_ABSENT = b"it comes from ranks that --gpumem-world-size only imagines"  # also in runtime/nccl.c
+_STORE_TIMEOUT = timedelta(seconds=10)
+# Of c10d's operators, those whose result on rank 0 is never another rank's.
+_RECEIVE_NOTHING = ("c10d::barrier", "c10d::monitored_barrier_", "c10d::send", "c10d::check_for_nan")
+_FROM_THE_ROOT = ("c10d::broadcast_", "c10d::scatter_")
+
+Call = Callable[..., Any]
+_is_imagined = False
+"""The default group is."""
+
+
+def world_size() -> int | None:
+    """How many ranks this process is the first of, if the others are imagined. None under a real launcher."""
+    size = os.environ.get(VARIABLE, "")
+    is_ours = (os.environ.get("RANK"), os.environ.get("WORLD_SIZE")) == ("0", size)
+    return int(size) if is_ours and size.isdecimal() and "TORCHELASTIC_RUN_ID" not in os.environ else None
+
+
+def parse_size(text: object) -> int:
+    digits = str(text).strip()
+    if not (digits.isdecimal() and len(digits) < 10 and 1 <= int(digits) <= MOST_RANKS):
+        raise GpumemError(f"{text!r} is not a number of ranks. Write one from 1 to {MOST_RANKS}, such as 64.")
+    return int(digits)
+
+
+def settings(machine: Machine, size: int) -> dict[str, str]:
+    """The variables that torchrun gives its first rank. Nothing listens at the address."""
+    if "TORCHELASTIC_RUN_ID" in os.environ or os.environ.get("RANK", "0") != "0":
+        raise GpumemError(
+            f"One process stands for all {size} ranks, and this one has been given a rank already: "
+            "leave out torchrun or the world size."
+        )
+    return {
+        VARIABLE: str(size),
+        "WORLD_SIZE": str(size),
+        "LOCAL_WORLD_SIZE": str(min(size, machine.count)),
+        **dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK"), "0"),
+        "MASTER_ADDR": os.environ.get("MASTER_ADDR", "127.0.0.1"),
+        "MASTER_PORT": os.environ.get("MASTER_PORT", "29500"),
+    }
+
+
+def imagine(machine: Machine, size: int) -> None:
+    """Make this process, which is a dry run of `machine`, and its children rank 0 of `size`."""
+    if size != world_size():
+        os.environ.update(settings(machine, size))
+    start_with_torch()
+
+
+@cache
+def start_with_torch() -> None:
+    patches = {
+        _C10D: _patch_groups,
+        "torch.distributed.fsdp._exec_order_utils": _patch_fsdp1,
+    }
+    for name, patch in patches.items():
+        patch() if name in sys.modules else after_import(name, patch)
+
+
+@cache
+def _runtime() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+def _patch(name: str, around: Call, *owners: Any) -> None:
+    """Have `around(original, ...)` take the calls of a function, under each owner that has it."""
+    original = getattr(owners[0], name, None)
+    if original is not None:
+        wrapper = wraps(original)(lambda *args, **kwargs: around(original, *args, **kwargs))
+        for owner in (owner for owner in owners if getattr(owner, name, None) is original):
+            setattr(owner, name, wrapper)
+
+
+def _patch_groups() -> None:
+    c10d, dist = sys.modules[_C10D], sys.modules["torch.distributed"]
+    _patch("rendezvous", _meet_alone, c10d)
+    _patch("_new_process_group_helper", _new_group, c10d)
+    _patch("_get_split_source", lambda find, group: None if _is_imagined else find(group), c10d)
+    _patch("_store_based_barrier", lambda wait, *a, **k: None if _is_imagined else wait(*a, **k), c10d)
+    _patch("split_group", _split_group, c10d, dist)
+    _patch("monitored_barrier", lambda wait, *a, **k: None if _is_imagined else wait(*a, **k), c10d, dist)
+    _patch("_verify_params_across_processes", _as_if_alike, dist)
+    for name in ("all_gather_object", "gather_object"):
+        _patch(name, _gather_copies, c10d, dist)
+
+
+def _patch_fsdp1() -> None:
+    order = getattr(sys.modules["torch.distributed.fsdp._exec_order_utils"], "_ExecOrderData", None)
+    _patch("_check_order", _as_if_alike, order)
+
+
+def _meet_alone(meet: Call, url: str, rank: int = -1, size: int = -1, **options: Any) -> Iterator[Any]:
+    imagined = world_size()
+    if imagined is None or size not in (-1, imagined):
+        return meet(url, rank, size, **options)  # type: ignore[no-any-return]
+    return iter([(sys.modules["torch.distributed"].HashStore(), max(rank, 0), imagined)])
+
+
+def _new_group(create: Call, *args: Any, **kwargs: Any) -> Any:
+    global _is_imagined
+    call = inspect.signature(create).bind(*args, **kwargs)
+    size, rank, members, backend, store = call.args[:5]
+    if not members:  # the default group
+        _is_imagined = size == world_size()
+        _runtime().gpumem_imagine_ranks(_is_imagined)
+        if _is_imagined and rank:
+            raise GpumemError(
+                f"This dry run is rank 0 of {size} and imagines the others, but rank {rank} was started: "
+                "start one process, or leave out the world size."
+            )
+        if not _is_imagined and world_size() is None:
+            print(f"gpumem: this job's {size} ranks are real, and none is imagined.", file=sys.stderr)
+    if _is_imagined:
+        store.set_timeout(_STORE_TIMEOUT)  # for a key that only another rank would have set
+        config = str(sys.modules[_C10D].BackendConfig(backend))
+        if "gloo" in config and size > 1:  # which would wait for the others to connect
+            _watch_fake_groups()
+            call.arguments["backend"] = "fake" if backend == "gloo" else config.replace("gloo", "fake")
+    return create(*call.args, **call.kwargs)
+
+
+def _split_group(split: Call, parent_pg: Any = None, split_ranks: Any = None, *a: Any, **k: Any) -> Any:
+    """On cards, NCCL learns a split's size from the other ranks."""
+    rank = sys.modules[_C10D].get_rank(parent_pg)
+    _runtime().gpumem_imagine_split(next((len(each) for each in split_ranks or () if rank in each), 0))
+    try:
+        return split(parent_pg, split_ranks, *a, **k)
+    finally:
+        _runtime().gpumem_imagine_split(0)
+
+
+def _as_if_alike(check: Call, *args: Any, **kwargs: Any) -> Any:
+    """For torch's checks that all ranks run one model, which is what is imagined."""
+    _runtime().gpumem_take_ranks_as_alike(1)
+    try:
+        return check(*args, **kwargs)
+    finally:
+        _runtime().gpumem_take_ranks_as_alike(-1)
+
+
+def _gather_copies(gather: Call, *args: Any, **kwargs: Any) -> Any:
+    """Zeros are no pickle. So each rank's object is this one's, and that counts as reading an unknown value."""
+    group = inspect.signature(gather).bind(*args, **kwargs).arguments.get("group")
+    if _is_imagined and sys.modules[_C10D].get_world_size(group) > 1:
+        _runtime().gpumem_report_read(_ABSENT, b"as rank 0's own")
+    return _as_if_alike(gather, *args, **kwargs)
+
+
+@cache
+def _watch_fake_groups() -> object:
+    """torch's fake group stands in for gloo. A CPU tensor can't be unknown, so each result counts as read."""
+    import_module("torch.testing._internal.distributed.fake_pg")  # registers it
+    torch = sys.modules["torch"]
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    def run(operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip((each.name for each in operator._schema.arguments), args, strict=False))
+        group = torch.distributed.ProcessGroup.unbox(given["process_group"])
+        on_cpu = keys.has(torch._C.DispatchKey.CPU)
+        is_fake = on_cpu or torch.distributed.get_backend(group) == "fake"
+        is_own = given.get("root_rank") == group.rank() and operator.name() in _FROM_THE_ROOT
+        if _is_imagined and is_fake and group.size() > 1 and not is_own:
+            _runtime().gpumem_report_read(_ABSENT, b"as rank 0's own")
+        return operator.redispatch(keys & below, *args, **kwargs)
+
+    library = torch.library.Library("c10d", "IMPL")
+    for name in torch._C._dispatch_get_all_op_names():
+        if name.startswith("c10d::") and name not in _RECEIVE_NOTHING:
+            operator = getattr(torch.ops.c10d, name.removeprefix("c10d::")).default
+            library.impl(operator, partial(run, operator), "BackendSelect", with_keyset=True)
+    return library
