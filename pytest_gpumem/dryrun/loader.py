@@ -9,9 +9,9 @@ from functools import cache, partial
 from pathlib import Path
 
 from pytest_gpumem.dryrun import summary, values, world
-from pytest_gpumem.dryrun.after_import import after_import
 from pytest_gpumem.dryrun.machines import Machine, parse_machine
 from pytest_gpumem.errors import GpumemError
+from pytest_gpumem_startup import after_import
 
 Watcher = Callable[[str, str], None]
 

@@ -14,9 +14,9 @@ from functools import cache, partial, wraps
 from importlib import import_module
 from typing import Any
 
-from pytest_gpumem.dryrun.after_import import after_import
 from pytest_gpumem.dryrun.machines import Machine
 from pytest_gpumem.errors import GpumemError
+from pytest_gpumem_startup import after_import
 
 VARIABLE = "GPUMEM_DRY_RUN_WORLD_SIZE"
 MOST_RANKS = 1 << 17
@@ -163,7 +163,7 @@ def _as_if_alike(check: Call, *args: Any, **kwargs: Any) -> Any:
 
 
 def _gather_copies(gather: Call, *args: Any, **kwargs: Any) -> Any:
-    """Zeros are no pickle. So each rank's object is this one's, and that counts as reading an unknown value."""
+    """Zeros are no pickle. So each rank's object is this one's, which counts as an unknown read."""
     group = inspect.signature(gather).bind(*args, **kwargs).arguments.get("group")
     if _is_imagined and sys.modules[_C10D].get_world_size(group) > 1:
         _runtime().gpumem_report_read(_ABSENT, b"as rank 0's own")

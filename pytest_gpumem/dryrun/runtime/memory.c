@@ -5,6 +5,8 @@
  */
 #include "runtime.h"
 
+void announce_use(void); /* children.c */
+
 #define DEVICE_SHIFT 48
 #define GRANULE (2UL << 20)
 
@@ -41,6 +43,7 @@ static bool make_room(struct device *device) {
 
 static int take_range(void **address, size_t size, size_t charged) {
   pause_at_python_exit();
+  announce_use();
   *address = NULL;
   if (size == 0) return 0;
   if (size >> DEVICE_SHIFT) return cudaErrorMemoryAllocation;

@@ -10,8 +10,8 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from pytest_gpumem.dryrun.after_import import after_import
 from pytest_gpumem.errors import GpumemError
+from pytest_gpumem_startup import after_import
 
 BUDGET_VARIABLE = "GPUMEM_DRY_RUN_VALUES"
 LACK_VARIABLE = "GPUMEM_DRY_RUN_LACKS"
