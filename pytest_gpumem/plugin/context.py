@@ -77,13 +77,15 @@ def find_hardware(config: pytest.Config, settings: Settings) -> Hardware:
         platform, device = "cpu", "CPU tensors (no GPU)"
     inside = settings.baselines.is_relative_to(config.rootpath)
     run = Run(
-        platform=settings.platform or platform,
+        platform=(settings.platform or platform) + ("" if settings.rank is None else f"-rank{settings.rank}"),
+        rank=settings.rank,
         torch=torch_version(),
         plugin=VERSION,
         device=device,
         card=card,
         dry_run=stand_in.name if stand_in else None,
         values=_budget_of_values(settings) if stand_in else None,
+        world_size=dryrun.world_size() if stand_in else None,
         against=config.stash.get(against_key, None),
         baselines=settings.baselines.relative_to(config.rootpath).as_posix() if inside else None,
     )

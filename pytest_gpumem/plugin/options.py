@@ -50,6 +50,7 @@ OPTIONS = (
     Option("json", "PATH", "write a JSON report"),
     Option("markdown", "PATH", "append a Markdown summary"),
     Option("html", "PATH", "write one self-contained HTML page"),
+    Option("no-junit", None, "leave the figures out of --junitxml's file", implies_gpumem=False),
     Option("ops", None, "also record operators (slower)"),
     Option("traces", "DIR", "keep each test's trace in this folder"),
     Option("dry-run", "GPU", "run CUDA torch with no GPU, as on an h100, l4, ...", has_ini_key=False),

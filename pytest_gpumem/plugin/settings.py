@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import pytest
 
+from pytest_gpumem import dryrun
 from pytest_gpumem.errors import GpumemError
 from pytest_gpumem.gate.baselines.store import parse_platform
 from pytest_gpumem.gate.budgets import Limits, parse_keywords, parse_tolerance
@@ -28,6 +29,8 @@ class Settings:
         self.policy = Policy(every_test, *map(self._is_on, ("update", "ratchet", "strict", "warn")))
         self.prune = self._is_on("prune")
         self.operators = self._is_on("ops")
+        self.no_junit = self._is_on("no-junit")
+        self.rank = None if self._get("world-size", str) or dryrun.world_size() else _launched_rank()
         self.seed = self._get("seed", _parse_count)
         top = self._get("top", _parse_count)
         self.top = _DEFAULT_TOP if top is None else top
@@ -50,6 +53,11 @@ class Settings:
         )
         if self.policy.update and self.policy.ratchet:
             raise GpumemError("--gpumem-update raises baselines and --gpumem-ratchet never does. Choose one.")
+        if self.against and self.rank is not None:
+            raise GpumemError(
+                "--gpumem-against can't run under a launcher such as torchrun. "
+                "Start the ranks from the tests, or use committed baselines."
+            )
         writing = [name for name in ("update", "ratchet", "prune") if self._is_on(name)]
         if self.against and writing:
             in_ini = config.getoption("gpumem_against") is None
@@ -99,6 +107,12 @@ def _parse_tests(value: object) -> re.Pattern[str]:
         )
     patterns = (".*".join(map(re.escape, line.strip().split("*"))) for line in lines)
     return re.compile("|".join(patterns), re.DOTALL)
+
+
+def _launched_rank() -> int | None:
+    """This pytest's own, where a launcher has started several."""
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return int(rank) if rank.isdecimal() and size.isdecimal() and int(size) > 1 else None
 
 
 def _parse_revision(value: object) -> str:

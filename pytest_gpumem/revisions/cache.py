@@ -65,7 +65,7 @@ class CacheEntry:
 
 def _installed() -> list[str]:
     """Names and versions. A package that was absent can change what a test does too."""
-    names = set()
+    names: set[str] = set()
     for folder in (folder for folder in sys.path if folder.endswith("-packages")):
         with suppress(OSError):
             names.update(name for name in os.listdir(folder) if name.endswith(("-info", ".pth", ".egg-link")))

@@ -74,7 +74,7 @@ class Change(NamedTuple):
 
 def changes(old: Mapping[str, Entry], new: Run) -> list[Change]:
     """Most growth first."""
-    found = []
+    found: list[Change] = []
     for result in recordable(new.tests):
         if entry := old.get(test := key_of_test(result.path, result.name)):
             found += _changes_of(test, result, entry)

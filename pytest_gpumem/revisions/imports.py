@@ -53,7 +53,7 @@ def write_startup(layout: Layout, folder: Path) -> None:
 
 
 def verify(layout: Layout, ignored: Ignored, startup: Path, words: str) -> Imported:
-    modules = set()
+    modules: set[tuple[str, str]] = set()
     for record in startup.glob(f"*{redirect.RECORD_SUFFIX}"):
         try:
             modules.update(map(tuple, json.loads(record.read_text("utf-8"))))
