@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 
-from pytest_gpumem.dryrun import summary, values, world
+from pytest_gpumem.dryrun import early_exit, summary, values, world
 from pytest_gpumem.dryrun.machines import Machine, parse_machine
 from pytest_gpumem.errors import GpumemError
 from pytest_gpumem_startup import after_import
@@ -66,6 +66,7 @@ def activate(machine: Machine, budget: int | None = None) -> None:
             "delete its folder, or set GPUMEM_CACHE_DIR to a folder that allows programs."
         ) from None
     values.start_with_torch()
+    early_exit.start_with_torch()
 
 
 @cache
@@ -73,6 +74,7 @@ def resume() -> None:
     """For each Python that inherits a dry run. pytest_gpumem.pth calls this, in a venv twice."""
     if (machine := active()) is not None:
         values.start_with_torch()
+        early_exit.start_with_torch()
         if world.VARIABLE in os.environ:
             world.start_with_torch()
         if os.environ.get(summary.VARIABLE):

@@ -76,6 +76,7 @@ def start_with_torch() -> None:
     patches = {
         _C10D: _patch_groups,
         "torch.distributed.fsdp._exec_order_utils": _patch_fsdp1,
+        "torch.distributed.pipelining.stage": _patch_pipelines,
     }
     for name, patch in patches.items():
         patch() if name in sys.modules else after_import(name, patch)
@@ -103,6 +104,7 @@ def _patch_groups() -> None:
     _patch("_store_based_barrier", lambda wait, *a, **k: None if _is_imagined else wait(*a, **k), c10d)
     _patch("split_group", _split_group, c10d, dist)
     _patch("monitored_barrier", lambda wait, *a, **k: None if _is_imagined else wait(*a, **k), c10d, dist)
+    _patch("_tensor_to_object", _unpickle, c10d)
     _patch("_verify_params_across_processes", _as_if_alike, dist)
     for name in ("all_gather_object", "gather_object"):
         _patch(name, _gather_copies, c10d, dist)
@@ -111,6 +113,17 @@ def _patch_groups() -> None:
 def _patch_fsdp1() -> None:
     order = getattr(sys.modules["torch.distributed.fsdp._exec_order_utils"], "_ExecOrderData", None)
     _patch("_check_order", _as_if_alike, order)
+
+
+def _patch_pipelines() -> None:
+    """The stages vote on whether all were given their shapes. The others are taken to vote as this one."""
+
+    def own_vote(count: Call, stage: Any, received_result: Any = None) -> Any:
+        return received_result if _is_imagined else count(stage, received_result)
+
+    _patch(
+        "_warmup_backward_result", own_vote, sys.modules["torch.distributed.pipelining.stage"].PipelineStage
+    )
 
 
 def _meet_alone(meet: Call, url: str, rank: int = -1, size: int = -1, **options: Any) -> Iterator[Any]:
@@ -168,6 +181,15 @@ def _gather_copies(gather: Call, *args: Any, **kwargs: Any) -> Any:
     if _is_imagined and sys.modules[_C10D].get_world_size(group) > 1:
         _runtime().gpumem_report_read(_ABSENT, b"as rank 0's own")
     return _as_if_alike(gather, *args, **kwargs)
+
+
+def _unpickle(unpickle: Call, pickled: Any, *args: Any, **kwargs: Any) -> Any:
+    if _is_imagined and not pickled.numel():
+        raise GpumemError(
+            "This object would come from a rank that the dry run only imagines. Start every rank, with torchrun "
+            "and no world size. A pipeline's stage asks for none if it has input_args and output_args."
+        )
+    return unpickle(pickled, *args, **kwargs)
 
 
 @cache

@@ -274,6 +274,9 @@ static int join(struct comm **made, uint64_t id, int count, int rank, bool is_im
 }
 
 int ncclCommInitRank(struct comm **comm, int count, unique_id id, int rank) {
+  if (!id.number) /* from early_exit.py */
+    return failure(REMOTE_ERROR,
+                   "gpumem: waited for rank 0 of %d to join its group's first call, but it has ended", count);
   return join(comm, id.number, count, rank, imagines);
 }
 ALSO_NAMED(ncclCommInitRank, ncclCommInitRankConfig)
