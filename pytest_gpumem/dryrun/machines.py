@@ -1,4 +1,4 @@
-"""The machines that a dry run can stand in for: a GPU from gpus.csv, and how many of it."""
+"""The machines that a dry run can stand in for: a GPU from gpus.csv or the user's own, and how many of it."""
 
 import csv
 import re
@@ -7,10 +7,12 @@ from functools import cache
 from pathlib import Path
 
 from pytest_gpumem.errors import GpumemError, suggest
+from pytest_gpumem.sizes import parse_size
 
 MAX_COUNT = 16  # MAX_DEVICES in runtime/runtime.h
 CONTEXT_SIZE = 426 << 20
 """An estimate for any card: the larger of the two public figures, which is an RTX 6000 Ada's."""
+_OWN_CARD = "sm86-84-24G, for compute capability 8.6, 84 multiprocessors and 24 GiB"
 
 
 @dataclass(frozen=True)
@@ -50,16 +52,47 @@ def known_gpus() -> dict[str, Machine]:
     }
 
 
+def parse_gpu(text: str) -> Machine:
+    """One GPU, by its name or by a description such as `sm86-84-24G`."""
+    name, gpus = text.strip().lower(), known_gpus()
+    if name in gpus:
+        return gpus[name]
+    if match := re.fullmatch(r"sm([0-9]{1,3})-([0-9]{1,9})-(.+)", name):
+        return _described(int(match[1]), int(match[2]), parse_size(match[3]))
+    if re.match(r"sm_?[0-9]", name):
+        raise GpumemError(f"{text!r} does not describe a card. Write {_OWN_CARD}.")
+    raise GpumemError(
+        f"{text!r} is not a known card. {suggest(name, gpus)} Or describe one, as in {_OWN_CARD}."
+    )
+
+
+def _described(capability: int, multiprocessors: int, capacity: int) -> Machine:
+    """What the description leaves out is that of the nearest known card. Its name is the description."""
+    gpus = known_gpus().values()
+    alike = [gpu for gpu in gpus if gpu.capability == capability]
+    if not alike:
+        known = ", ".join(f"sm{each}" for each in sorted({gpu.capability for gpu in gpus}))
+        raise GpumemError(f"sm{capability} is not a compute capability that is known. Use one of: {known}.")
+    if not 1 <= multiprocessors <= 1024:
+        raise GpumemError(f"A card has 1 to 1024 multiprocessors, not {multiprocessors}. Write {_OWN_CARD}.")
+    mib = capacity >> 20
+    if not 1 <= mib <= 1 << 20:
+        raise GpumemError(f"A card has 1M to 1T of memory, not {capacity} bytes. Write {_OWN_CARD}.")
+    name = f"sm{capability}-{multiprocessors}-" + (f"{mib}m" if mib % 1024 else f"{mib >> 10}g")
+    nearest = min(alike, key=lambda gpu: abs(gpu.multiprocessors - multiprocessors))
+    return replace(
+        nearest, gpu=name, product=f"NVIDIA {name}", multiprocessors=multiprocessors, capacity=mib << 20
+    )
+
+
 def parse_machine(text: str) -> Machine:
     """The machine for `h100`, or `h100x2` for two of them."""
-    gpus = known_gpus()
     gpu, count = text.strip().lower(), 1
     if match := re.fullmatch(r"(.*[0-9].*)x([0-9]{1,9})", gpu):  # the x of rtx3090 is not a count
         gpu, count = match[1], int(match[2])
-    elif (match := re.fullmatch(r"([0-9]{1,2})x(.+)", gpu)) and match[2] in gpus:
+    elif (match := re.fullmatch(r"([0-9]{1,2})x(.+)", gpu)) and match[2] in known_gpus():
         raise GpumemError(f"The count goes after the GPU. Did you mean {match[2]}x{match[1]}?")
-    if gpu not in gpus:
-        raise GpumemError(f"{text!r} is not a GPU that a dry run knows. {suggest(gpu, gpus)}")
+    one = parse_gpu(gpu)
     if not 1 <= count <= MAX_COUNT:
         raise GpumemError(f"A dry run has 1 to {MAX_COUNT} GPUs, not {count}. Write a count as in {gpu}x2.")
-    return replace(gpus[gpu], count=count)
+    return replace(one, count=count)
