@@ -30,7 +30,7 @@ def library_functions(library: Path) -> set[str]:
 def driver_functions(header: Path) -> set[str]:
     """The driver isn't installed, so its names come from cuda.h: those declared, and their versions."""
     source = header.read_text(encoding="utf-8", errors="replace")
-    return {*re.findall(r"CUDAAPI +(cu\w+) *\(", source), *re.findall(r"\bcu[A-Z]\w+_v\d\b", source)}
+    return {*re.findall(r"CUDAAPI\s+(cu\w+) *\(", source), *re.findall(r"\bcu[A-Z]\w+_v\d\b", source)}
 
 
 def declared_parameters(header: Path) -> dict[str, list[str]]:

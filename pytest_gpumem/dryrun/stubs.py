@@ -45,13 +45,18 @@ RULES = {
         cuMemsetD(8|16|32)(Async|_v2)?
         cublas[SDCZH](gemm|gemv|trsm)(_v2|Ex|Batched|StridedBatched) cublas[SDCZ]getrfBatched
         cublasGemm(Batched|StridedBatched|GroupedBatched)?Ex cublasLtMatmul
-        cudnnSpatialTf(Sampler|GridGenerator)(Forward|Backward) cudnnBatchNormalizationForwardInference
+        cudnnSpatialTf(Sampler|GridGenerator)(Forward|Backward)
+        cudnnBatchNormalization(ForwardInference|ForwardTrainingEx|BackwardEx)
     """,
-    # Likewise, and a real card would have needed a workspace. torch caches plans, so only these calls recur.
+    # Likewise, and a real card would have needed a workspace.
     "COMPUTES_IN(cuDNN, {})": r"""
-        cudnnBackendExecute cudnnConvolution(Forward|BiasActivationForward|BackwardData|BackwardFilter)
-        cudnnBatchNormalization(ForwardTraining|Backward)Ex cudnnRNN(Forward|Backward(Data|Weights)_v8)
-        cudnnCTCLoss(_v8)?
+        cudnnConvolution(Forward|BiasActivationForward|BackwardData|BackwardFilter)
+        cudnnRNN(Forward|Backward(Data|Weights)_v8) cudnnCTCLoss(_v8)?
+    """,
+    # The solvers' options live on the host, and the real size queries read them.
+    "IN_CUSOLVER({})": r"""
+        cusolverDn(Create|Destroy)(Params|GesvdjInfo|SyevjInfo) cusolverDnX(gesvdj|syevj)Set\w+
+        cusolverDnSetAdvOptions
     """,
     # Give a handle through their first parameter.
     "CREATES({})": r"""
@@ -66,15 +71,20 @@ RULES = {
         cudaThreadExchangeStreamCaptureMode cudaGraph(Exec)?Destroy cudaProfiler(Start|Stop)
         cudaMemPool(TrimTo|SetAccess) cudaDeviceSetGraphMemAttribute cuMem(Map|Unmap|SetAccess)
         cuModuleUnload (cuda|cu)LibraryUnload cuDevicePrimaryCtxRelease(_v2)? cuLogsUnregisterCallback
-        cublasSet(Workspace_v2|SmCountTarget) cudnnBackendFinalize cudnnRestoreDropoutDescriptor
-        (cufft|curand|cusolver|cusparse)\w*Destroy\w* ncclGroup(Start|End)
-        cufftSet(AutoAllocation|Stream|WorkArea) cusolverDn(X\w+)?Set\w+ cusparseSet(Stream|PointerMode)
+        cublasSet(Workspace_v2|SmCountTarget) cudnnRestoreDropoutDescriptor
+        (cufft|curand|cusolver|cusparse)\w*Destroy\w*
+        cufftSet(AutoAllocation|Stream|WorkArea) cusolverDnSet\w+ cusparseSet(Stream|PointerMode)
         cuptiActivity(Enable\w*|Disable|FlushAll|Register\w+|SetAttribute|PushExternalCorrelationId)
         cupti(EnableCallback|EnableDomain|Unsubscribe|Finalize)
     """,
 }
 
 _WORKSPACE_SIZE = re.compile(r"(int|size_t) *\* *(?:[Ll]work\w*|workspaceInBytes\w*)")
+# The size queries that were seen to need nothing of a GPU, for each type and from 1 to 5,000 rows.
+_SIZED_ON_THE_HOST = re.compile(
+    r"cusolverDn[SDCZX](geqrf|getrf|potrf|sytr[fs]|(or|un)[gm]qr|(sy|he)ev([dj]|j?Batched)"
+    r"|gesvd(j|jBatched|aStridedBatched)?)_bufferSize"
+)
 
 PREAMBLE = """\
 #include "runtime.h"
@@ -83,7 +93,11 @@ PREAMBLE = """\
 #define CREATES(name) STUB name(void **handle) { return create_token(handle); }
 #define COMPUTES(name) STUB name(void) { return computed(); }
 #define COMPUTES_IN(library, name) STUB name(void) { gpumem_report_once(#library, #name); return computed(); }
-#define NO_WORKSPACE(name, parameters, ...) STUB name parameters { __VA_ARGS__ = 0; return 0; }
+#define SIZES(name, parameters, asked, sizes) \\
+  STUB name parameters { if (!size_solver(#name, asked)) sizes = 0; return 0; }
+#define ASKED(...) ((long[MAX_SOLVER_PARAMETERS]){__VA_ARGS__})
+#define IN_CUSOLVER(name) STUB name(long a, long b, long c, double d) { \\
+  __typeof__(name) *real = in_real_cusolver(#name); return real ? real(a, b, c, d) : unmodelled(#name, 9); }
 #define FAILS(name, status) STUB name(void) { return unmodelled(#name, status); }
 #define RAISES(name, status) \\
   STUB name(void) { return unmodelled_raises(#name, status, __builtin_return_address(0)); }
@@ -103,11 +117,13 @@ def source(toolkit: Toolkit) -> str:
         ).format(name)
         for name, refusal in sorted(dict(_refusals(toolkit)).items())
     ]
+    cusolver = toolkit.library("cusolver")
+    lines.append(f'const char cusolver_library[] = "{cusolver.name if cusolver else "libcusolver.so"}";')
     return PREAMBLE + "\n".join(lines) + "\n"
 
 
 def _solvers(toolkit: Toolkit) -> Iterator[tuple[str, str]]:
-    """cuSOLVER's dense solvers, which ask for no workspace. Only their header says where its size goes."""
+    """cuSOLVER's dense solvers. Only their header says where a workspace's size goes."""
     header = toolkit.header("cusolverDn.h")
     declared = declared_parameters(header) if header else {}
     for name, parameters in declared.items():
@@ -118,10 +134,12 @@ def _solvers(toolkit: Toolkit) -> Iterator[tuple[str, str]]:
                 n: found[1] for n, each in enumerate(passed) if (found := _WORKSPACE_SIZE.fullmatch(each))
             }
             formals = ", ".join(f"{sizes.get(n, 'void')} *p{n}" for n in range(len(passed)))
+            actuals = ", ".join(f"(long)p{n}" for n in range(len(passed)))
+            asked = f"ASKED({actuals})" if _SIZED_ON_THE_HOST.fullmatch(name) else "NULL"
             if sizes:
-                yield name, f"NO_WORKSPACE({{}}, ({formals}), {' = '.join(f'*p{n}' for n in sizes)})"
+                yield name, f"SIZES({{}}, ({formals}), {asked}, {' = '.join(f'*p{n}' for n in sizes)})"
         elif not re.search("Get|Logger|IRS", name):
-            yield name, "COMPUTES_IN(cuSOLVER, {})"
+            yield name, "COMPUTES({})"
 
 
 def _refusals(toolkit: Toolkit) -> Iterator[tuple[str, str]]:

@@ -61,10 +61,13 @@ def test_notes_say_what_may_differ_on_a_gpu(cuda, dry_run):
         def test_after():
             block(2 << 30)
             unknown().item()
-        def test_cudnn(): torch.nn.Conv2d(8, 8, 3, device=DEVICE)(torch.ones(1, 8, 8, 8, device=DEVICE))
-        def test_cusolver(): torch.linalg.eigh(torch.ones(8, 8, device=DEVICE))
+        def test_cudnn(): torch.nn.LSTM(8, 8, device=DEVICE)(torch.ones(3, 2, 8, device=DEVICE))
+        def test_cusolver():
+            size = ctypes.c_int()  # torch has no operator that asks this, for a solver that we can't size
+            ctypes.CDLL(None).cusolverDnSgebrd_bufferSize(None, 8, 8, ctypes.byref(size))
         def test_cufft(): torch.fft.rfft(torch.ones(8, device=DEVICE))
         def test_known(): assert torch.ones(3, device=DEVICE).sum().item() == 3
+        import ctypes
     """,
     )
     outcome = dry_run("--gpumem-update", "--gpumem-top=1", "--gpumem-markdown=r.md").expect(passed=6)

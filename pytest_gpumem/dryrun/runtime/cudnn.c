@@ -39,11 +39,21 @@ int cudnnGetStream(struct handle *handle, void **stream) {
 NO_WORKSPACE(cudnnGetConvolutionForwardWorkspaceSize, SKIP_6)
 NO_WORKSPACE(cudnnGetConvolutionBackwardDataWorkspaceSize, SKIP_6)
 NO_WORKSPACE(cudnnGetConvolutionBackwardFilterWorkspaceSize, SKIP_6)
-NO_WORKSPACE(cudnnGetBatchNormalizationTrainingExReserveSpaceSize, SKIP_5)
-NO_WORKSPACE(cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize, SKIP_8)
-NO_WORKSPACE(cudnnGetBatchNormalizationBackwardExWorkspaceSize, SKIP_10)
 NO_WORKSPACE(cudnnGetCTCLossWorkspaceSize, SKIP_8)
 NO_WORKSPACE(cudnnGetCTCLossWorkspaceSize_v8, SKIP_5)
+
+/* Only the persistent kernels take a workspace. torch asks for them when it trains in channels-last. */
+#define BATCH_NORM(name, ...)                                                          \
+  int name(void *handle, int mode, __VA_ARGS__, size_t *size) {                        \
+    enum { PERSISTENT = 2 };                                                           \
+    if (mode == PERSISTENT || !cudnn_knows_card()) gpumem_report_once("cuDNN", #name); \
+    *size = 0;                                                                         \
+    return 0;                                                                          \
+  }
+BATCH_NORM(cudnnGetBatchNormalizationTrainingExReserveSpaceSize, int operations, void *activation,
+           void *input)
+BATCH_NORM(cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize, SKIP_6)
+BATCH_NORM(cudnnGetBatchNormalizationBackwardExWorkspaceSize, SKIP_8)
 
 #define ONE_ALGORITHM(name, skipped)                               \
   int name(skipped, int wanted, int *count, void *results) {       \
@@ -59,8 +69,8 @@ ONE_ALGORITHM(cudnnFindConvolutionForwardAlgorithmEx, SKIP_8)
 ONE_ALGORITHM(cudnnFindConvolutionBackwardDataAlgorithmEx, SKIP_8)
 ONE_ALGORITHM(cudnnFindConvolutionBackwardFilterAlgorithmEx, SKIP_8)
 
-/* A generator for every second thread that the card can hold, in whole blocks. That is what cuDNN 9.1 and 9.24
- * answer when their handle holds those two counts. */
+/* A generator for every second thread that the card can hold, in whole blocks. That is what cuDNN 9.1
+ * and 9.24 answer when their handle holds those two counts. */
 int cudnnDropoutGetStatesSize(void *handle, size_t *size) {
   enum { GENERATOR_SIZE = 48, BLOCK = 256 };
   size_t generators = (size_t)machine.multiprocessors * machine.threads_per_multiprocessor / 2;
@@ -73,7 +83,7 @@ int cudnnSetDropoutDescriptor(void *descriptor, void *handle, float dropout) {
   return dropout ? computed() : 0;
 }
 
-static void *in_real_cudnn(const char *name) {
+void *in_real_cudnn(const char *name) {
   void *cudnn = dlopen("libcudnn.so.9", RTLD_LAZY | RTLD_NOLOAD);
   return cudnn ? dlsym(cudnn, name) : NULL;
 }
@@ -90,17 +100,20 @@ int cudnnSetRNNDescriptor_v8(void *rnn, int algorithm, int cell, int bias, int d
 }
 
 /* The reserve space holds an RNN's activations for the backward pass, and is most of its memory. The real
- * library works it out from the shapes, and only then fails for want of a GPU. */
+ * library works out both sizes from the shapes, and only then fails for want of a GPU. What it would have
+ * added to the workspace after that is not known. */
 int cudnnGetRNNTempSpaceSizes(void *handle, void *rnn, int mode, void *input, size_t *workspace,
                               size_t *reserve) {
   __typeof__(cudnnGetRNNTempSpaceSizes) *real = in_real_cudnn(__func__);
-  size_t ignored, reserved = SIZE_MAX;
+  size_t scratch = 0, reserved = SIZE_MAX;
   expecting_refusal = true;
-  if (real) real(handle, rnn, mode, input, &ignored, &reserved);
+  if (real) real(handle, rnn, mode, input, &scratch, &reserved);
   expecting_refusal = false;
   if (reserve && reserved == SIZE_MAX) return unmodelled(__func__, NOT_SUPPORTED);
   gpumem_report_once("cuDNN", __func__);
-  if (workspace) *workspace = 0;
+  if (!cudnn_knows_card()) scratch = 0;
+  if (scratch) gpumem_report_once("workspace", __func__);
+  if (workspace) *workspace = scratch;
   if (reserve) *reserve = reserved;
   return 0;
 }

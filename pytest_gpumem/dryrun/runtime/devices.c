@@ -85,13 +85,10 @@ ALSO_NAMED(cudaDriverGetVersion, nvmlSystemGetCudaDriverVersion_v2)
 static int reserved_shared_memory(void) { return machine.capability >= 80 ? 1024 : 0; }
 
 static int blocks_per_multiprocessor(void) {
-  return machine.threads_per_multiprocessor == 2048 ? 32 : machine.capability == 89 ? 24 : 16;
+  return machine.threads_per_multiprocessor == 2048 ? 32 : machine.capability >= 89 ? 24 : 16;
 }
 
-/* Clocks and bus width are nominal: only estimates of speed use them, and they must not divide by zero. */
-enum { CLOCK_KHZ = 1500000, BUS_BITS = 4096 };
-
-static int get_properties(struct cudaDeviceProp *p, int device) {
+int get_properties(struct cudaDeviceProp *p, int device) {
   if (!is_device(device)) return cudaErrorInvalidDevice;
   memset(p, 0, sizeof *p);
   snprintf(p->name, sizeof p->name, "%s (dry run)", machine.product);

@@ -35,10 +35,25 @@ struct machine {
   int count, capability, multiprocessors, threads_per_multiprocessor, shared_memory, l2_cache;
   size_t capacity;
 };
+/* Clocks and bus width are nominal: only estimates of speed use them, and they must not divide by zero. */
+enum { CLOCK_KHZ = 1500000, BUS_BITS = 4096 };
 INTERNAL extern struct machine machine;
 INTERNAL extern __thread int current_device;
 INTERNAL bool is_device(int ordinal);
+INTERNAL int get_properties(struct cudaDeviceProp *properties, int device);
 INTERNAL size_t bytes_in_use_on_card(int index); /* by its place in the machine, not among the visible */
+
+/* cudnn.c, cudnn_graph.c */
+INTERNAL void *in_real_cudnn(const char *name); /* NULL if it is not there */
+INTERNAL bool cudnn_knows_card(void);           /* the real library can size workspaces */
+
+/* solvers.c */
+#define MAX_SOLVER_PARAMETERS 20
+INTERNAL extern const char cusolver_library[]; /* its file name, from stubs.py */
+INTERNAL void *in_real_cusolver(const char *name);
+/* Makes a size query of the real library, and reports whether it could. With no parameters it only reports.
+ */
+INTERNAL bool size_solver(const char *name, long parameters[MAX_SOLVER_PARAMETERS]);
 
 /* memory.c */
 INTERNAL int device_of(const void *address); /* -1 for the host's memory */
