@@ -186,8 +186,9 @@ def _gather_copies(gather: Call, *args: Any, **kwargs: Any) -> Any:
 def _unpickle(unpickle: Call, pickled: Any, *args: Any, **kwargs: Any) -> Any:
     if _is_imagined and not pickled.numel():
         raise GpumemError(
-            "This object would come from a rank that the dry run only imagines. Start every rank, with torchrun "
-            "and no world size. A pipeline's stage asks for none if it has input_args and output_args."
+            "This object would come from a rank that the dry run only imagines. Start every rank, "
+            "with torchrun and no world size. A pipeline's stage asks for none if it has input_args and "
+            "output_args."
         )
     return unpickle(pickled, *args, **kwargs)
 

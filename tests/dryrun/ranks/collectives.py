@@ -1,6 +1,7 @@
 """Each collective against what one process computes on the CPU. A case that holds gives None."""
 
 import os
+import sys
 import time
 from functools import reduce
 
@@ -161,7 +162,7 @@ def what_one_rank_does_not_know():
 
 @case
 def a_barrier_waits():
-    mark = os.path.join(os.environ["RESULTS"], "mark")
+    mark = os.path.join(sys.argv[1], "mark")
     if RANK == 1:
         time.sleep(0.2)
         os.mkdir(mark)
@@ -170,7 +171,9 @@ def a_barrier_waits():
 
 
 torch.cuda.set_device(RANK)
-dist.init_process_group("nccl", device_id=torch.device("cuda", RANK))
+dist.init_process_group(
+    "nccl", f"file://{sys.argv[1]}/store", rank=RANK, world_size=SIZE, device_id=torch.device("cuda", RANK)
+)
 dryrun.watch(lambda *report: report[0] == "random" or reads.append(report))
 run_cases()
 dist.destroy_process_group()

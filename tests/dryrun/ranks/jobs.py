@@ -23,4 +23,4 @@ def run_cases():
             results[function.__name__] = function()
         except Exception:
             results[function.__name__] = traceback.format_exc()
-    Path(sys.argv[1], f"{RANK}.json").write_text(json.dumps(results), "utf-8")
+        Path(sys.argv[1], f"{RANK}.json").write_text(json.dumps(results), "utf-8")

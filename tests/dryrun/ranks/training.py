@@ -1,6 +1,7 @@
 """Ordinary training in each style. A case gives its losses, and its figures on each of REPEATS runs."""
 
 import os
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -73,8 +74,8 @@ def on_cpu_with_gloo():
 
 
 @case
-def ddp():
-    return measured(lambda: train(DistributedDataParallel(new_model())))
+def ddp(group=None):
+    return measured(lambda: train(DistributedDataParallel(new_model(), process_group=group)))
 
 
 @case
@@ -134,8 +135,26 @@ def pipeline():
 
 
 @case
-def nobody_waits():
-    return measured(lambda: bool(dist.all_reduce(torch.ones(1 << 18, device="cuda"), async_op=True)))
+def nobody_waits(group=None):
+    return measured(
+        lambda: bool(dist.all_reduce(torch.ones(1 << 18, device="cuda"), group=group, async_op=True))
+    )
+
+
+@case
+def with_the_watchdog_of_a_card():
+    with mock.patch.dict(os.environ, TORCH_NCCL_BLOCKING_WAIT="0"):
+        group = dist.new_group()
+    return {"ddp": ddp(group), "nobody_waits": nobody_waits(group)}
+
+
+@case
+def rank_0_ends_before_the_first_call():
+    group = dist.new_group()
+    try:
+        return {"error": RANK and dist.all_reduce(torch.ones(1, device="cuda"), group=group)}
+    except RuntimeError as error:
+        return {"error": str(error)}
 
 
 torch.cuda.set_device(RANK)
