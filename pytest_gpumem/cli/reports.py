@@ -22,6 +22,12 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         type=Path,
         help="default: the one that the report names, under this project",
     )
+    parser.add_argument(
+        "--cause",
+        action="append",
+        metavar="PLACE",
+        help="only the tests that grew for this cause, such as lib.py:11 or fixture:model; may be repeated",
+    )
     parser.set_defaults(run=_accept)
 
     summary = "the table, Markdown or HTML from JSON reports; exit 1 if the gate failed in them"
@@ -40,17 +46,36 @@ def _accept(args: argparse.Namespace) -> int:
     from pytest_gpumem.report.saved import read_report
 
     runs = [read_report(path) for path in args.reports]
+    store = Store(args.baselines or _baselines_folder(runs)) if any(run.tests for run in runs) else None
+    others = _keep_causes(runs, args.cause) if args.cause else 0
     results = [result for run in runs for result in run.tests]
-    if not recordable(results):
+    if store is None or not recordable(results):
         raise GpumemError(
             "No test was measured in these reports, so there is nothing to accept. Check the job."
         )
-    store = Store(args.baselines or _baselines_folder(runs))
     counts = store.record(runs, updated)
     print(f"{counts['added']} added and {counts['changed']} changed in {store.baselines.folder_name}")
     if left_out := sum(not recordable([result]) for result in results):
         print(f"{left_out} left out: not measured, or outside the rootdir")
+    if others:
+        print(f"{others} left as they are: they grew for other causes, or also for others")
     return 0
+
+
+def _keep_causes(runs: "list[Run]", names: list[str]) -> int:
+    """Drop all other tests, and count those of them that are over their baselines."""
+    from pytest_gpumem.gate.causes import cause_of, is_due_to
+
+    over = [
+        each for run in runs for each in run.tests if any(one.baseline is not None for one in each.violations)
+    ]
+    causes = dict.fromkeys(cause_of(violation).name for each in over for violation in each.violations)
+    for run in runs:
+        run.tests = [result for result in run.tests if is_due_to(result, names)]
+    if not (kept := sum(len(run.tests) for run in runs)):
+        known = f"The causes are: {', '.join(list(causes)[:20])}." if causes else "None is over its baseline."
+        raise GpumemError(f"No test grew for {' or '.join(names)} alone, so nothing was changed. {known}")
+    return len(over) - kept
 
 
 def _baselines_folder(runs: "list[Run]") -> Path:

@@ -18,6 +18,7 @@ from pytest_gpumem.gate.comparison import (
     used_devices,
 )
 from pytest_gpumem.gate.results import DeviceEntry, Entry, FixtureEntry, Peak, ProcessFigures, Result
+from pytest_gpumem.gate.site_changes import stored_lines
 from pytest_gpumem.measuring.measured import Measured
 
 
@@ -109,6 +110,7 @@ def _entry(result: Result) -> Entry:
         _process_entry(result),
         regions={name: region for name, region in result.regions.items() if region.peak is not None},
         read_unknown=result.read_unknown,
+        packages=result.packages,
         fixtures={
             name: FixtureEntry(each.peak or 0, each.held or 0, each.unreleased, each.garbage)
             for name, each in result.fixtures.items()
@@ -128,6 +130,8 @@ def _process_entry(figures: ProcessFigures) -> Entry:
         unreleased_count=figures.unreleased_count,
         peak_sites=figures.peak_sites,
         unreleased_sites=figures.unreleased_sites,
+        peak_lines=stored_lines(figures.peak_blame),
+        unreleased_lines=stored_lines(figures.unreleased_blame),
         devices=(devices or [DeviceEntry(0, 0)]) if len(devices) > 1 or measured.processes else [],
         device_indices=[] if indices == list(range(len(indices))) else indices,
         reserved_peak=measured.own.reserved_peak or None,

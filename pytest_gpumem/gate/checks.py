@@ -8,6 +8,7 @@ from pytest_gpumem.gate.comparison import (
     Comparison,
     compare,
     compare_fixture,
+    entry_of,
     found_nothing,
     has_more_pinned,
     index_of,
@@ -15,6 +16,7 @@ from pytest_gpumem.gate.comparison import (
     used_devices,
 )
 from pytest_gpumem.gate.results import Budgets, Entry, FixtureEntry, Problem, Status, Violation
+from pytest_gpumem.gate.site_changes import with_changes
 from pytest_gpumem.gate.trends import problems_of
 from pytest_gpumem.measuring.measured import FIGURES, Blame, Figure, Measured, Segments
 from pytest_gpumem.notes import Note
@@ -50,6 +52,7 @@ class Reference(NamedTuple):
     is_known_unmeasurable: bool = False
     ended_fixtures: Mapping[str, FixtureEntry] = {}
     """Their baselines, from the entries of the tests that used them."""
+    needs_baseline: bool = True
 
 
 class Verdict(NamedTuple):
@@ -76,7 +79,7 @@ def judge(measured: Measured, reference: Reference) -> Verdict:
     for check in CHECKS:
         for finding in check(measured, reference):
             if isinstance(finding, Violation):
-                violations.append(finding)
+                violations.append(with_growth(finding, measured, reference.baseline))
                 statuses.append("over-budget" if finding.baseline is None else "regressed")
             elif isinstance(finding, Problem):
                 problems.append(finding)
@@ -86,6 +89,12 @@ def judge(measured: Measured, reference: Reference) -> Verdict:
             else:
                 statuses.append(finding)
     return Verdict(min(statuses, key=_URGENCY.index), violations, problems, notes)
+
+
+def with_growth(violation: Violation, measured: Measured, baseline: Entry | None) -> Violation:
+    part = measured.processes.get(violation.process or "", measured)
+    entry = baseline and entry_of(violation.process, measured, baseline)
+    return with_changes(violation, entry, getattr(part.own, violation.figure, None))
 
 
 def _out_of_memory(measured: Measured, reference: Reference) -> Iterator[Finding]:
@@ -165,7 +174,8 @@ def _baseline(measured: Measured, reference: Reference) -> Iterator[Finding]:
         allocates = measured.total.allocations or any(each.peak for each in measured.fixtures.values())
         if policy.uses_baselines and allocates and measured.ending == "completed":
             yield "new"
-            if measured.total.allocations and budgets == Budgets() and not (policy.update or policy.ratchet):
+            is_excused = policy.update or policy.ratchet or not reference.needs_baseline
+            if measured.total.allocations and budgets == Budgets() and not is_excused:
                 text = "this test allocates, and has neither a baseline nor a budget"
                 yield from _under_strict(reference, text, status="no-baseline")
         return

@@ -58,7 +58,7 @@ def match_devices(used: list[str], baseline: Entry) -> list[tuple[str | None, De
 
 
 def match_processes(measured: Measured, baseline: Entry) -> list[tuple[str | None, str | None]]:
-    """Each child's name now and in the baseline. Those left over match by order, as a temporary script must."""
+    """Each child's name now and in the baseline. The rest, such as temporary scripts, match by order."""
     same = [name for name in measured.processes if name in baseline.processes]
     new = [name for name in measured.processes if name not in same]
     gone = sorted((name for name in baseline.processes if name not in same), key=lambda n: (len(n), n))

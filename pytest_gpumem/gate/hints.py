@@ -1,46 +1,69 @@
 """Likely causes of a violation, and what a run's baselines leave ungated."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.json import encode
 
+from pytest_gpumem.analysis.sites import without_class
 from pytest_gpumem.gate.baselines.reading import Origin
 from pytest_gpumem.gate.budgets import DEFAULT_TOLERANCE, parse_tolerance
 from pytest_gpumem.gate.comparison import compare, lacks_figures
-from pytest_gpumem.gate.results import Result, Run, Violation
+from pytest_gpumem.gate.results import Entry, Result, Run, Violation
 from pytest_gpumem.measuring.measured import Holder
 
+_COUNTED_NO_WORKSPACES = (None, "0.2.0")
 _LIST_INDEX = re.compile(r"\[\d+\]")
 _WIDER_FIXTURE = re.compile(r"the \w+-scoped fixture \w+")
 _SIGNS_OF_A_LEAK = frozenset({"graph", "hook", "exception", "view", "key", "cached-object"})
+
+
+def differences_from(
+    baseline: Entry, origin: Origin, run: Run, packages: Mapping[str, str], *, counted_workspaces: bool
+) -> list[str]:
+    """What has changed, besides the code, since a baseline was recorded."""
+    hints = [
+        f"{name} went from {was} to {packages[name]} since the baseline."
+        for name, was in baseline.packages.items()
+        if packages.get(name, was) != was
+    ]
+    if origin.torch not in (None, run.torch):
+        hints.append(f"The baseline was recorded with torch {origin.torch}, and this is {run.torch}.")
+    if None not in (origin.threads, run.threads) and origin.threads != run.threads:
+        hints.append(f"The baseline was recorded with {origin.threads} CPU threads, not {run.threads}.")
+    if other := other_card([origin], run):
+        hints.append(other)
+    if run.values and (baseline.read_unknown or origin.plugin is None):
+        cause = (
+            "read unknown values" if baseline.read_unknown else "is from a dry run that computed no values"
+        )
+        hints.append(f"The baseline {cause}, so the test may have taken another path then.")
+    if counted_workspaces and origin.plugin in _COUNTED_NO_WORKSPACES:
+        hints.append("The dry run now counts workspaces, as of cuDNN, and did not for the baseline.")
+    return hints
+
+
+def other_card(origins: Iterable[Origin], run: Run) -> str | None:
+    cards = sorted({origin.card for origin in origins if origin.card not in (None, run.card)}, key=str)
+    if not cards or run.card is None:
+        return None
+    own = re.sub(r"[^a-z0-9]+", "-", run.card.lower()).strip("-").removeprefix("nvidia-")
+    return (
+        f"Baselines were recorded on {' and '.join(map(str, cards))}, and this is {run.card}, which may need "
+        f"other amounts. To keep the cards apart, pass --gpumem-platform={'dryrun-' * bool(run.dry_run)}{own}"
+    )
 
 
 def find_hints(
     name: str,
     violations: Sequence[Violation],
     holders: Sequence[Holder],
-    origin: Origin,
-    run: Run,
     *,
     drew_unseeded: bool,
-    baseline_read_unknown: bool,
     may_stay_in: str | None,
 ) -> list[str]:
-    """`name` is the test's, and `origin` its baseline's. `may_stay_in` is a wider fixture that it uses."""
+    """`name` is the test's. `may_stay_in` is a wider fixture that it uses."""
     hints = []
-    if any(violation.baseline is not None for violation in violations):
-        if origin.torch not in (None, run.torch):
-            hints.append(f"The baseline was recorded with torch {origin.torch}, and this is {run.torch}.")
-        if None not in (origin.threads, run.threads) and origin.threads != run.threads:
-            hints.append(f"The baseline was recorded with {origin.threads} CPU threads, not {run.threads}.")
-        if run.values and (baseline_read_unknown or origin.plugin is None):
-            cause = (
-                "read unknown values"
-                if baseline_read_unknown
-                else "is from a dry run that computed no values"
-            )
-            hints.append(f"The baseline {cause}, so the test may have taken another path then.")
     if drew_unseeded:
         hints.append("The test drew random numbers. If they decide its shapes, add --gpumem-seed=0.")
     paths = (holder.path or "" for holder in holders)
@@ -52,7 +75,8 @@ def find_hints(
             "their order. If it is shared state, as an optimizer's, make it in the fixture."
         )
     test_function = "::" + name.partition("[")[0].rpartition("::")[2]
-    caches = [encode(holder.site).decode() for holder in holders if not holder.site.endswith(test_function)]
+    elsewhere = (holder for holder in holders if not without_class(holder.site).endswith(test_function))
+    caches = [encode(holder.site).decode() for holder in elsewhere]
     if caches and all(_looks_like_cache(holder, violations) for holder in holders):
         hints.append(
             "If this is a cache that fills on first use, it is charged to whichever test comes first. "

@@ -6,8 +6,10 @@ from typing import Any, Literal
 
 from msgspec import Struct, structs
 
+from pytest_gpumem import stdlib
 from pytest_gpumem.analysis.figures import TOTALS, Figures, Size, Totals
 from pytest_gpumem.measuring.measured import Blame, Figure, FixtureFigures, Holder, Measured
+from pytest_gpumem.text_files import storable
 
 REPORT_FORMAT = 1
 STORED_SITES = 10
@@ -65,6 +67,11 @@ class Entry(Struct):
     garbage: Size = 0
     """What collections freed in the body, by which a later one may raise the peak."""
     fixtures: dict[str, FixtureEntry] = {}
+    peak_lines: dict[str, Size] = {}
+    unreleased_lines: dict[str, Size] = {}
+    """See `site_changes`."""
+    packages: dict[str, str] = {}
+    """The versions of those whose code allocated."""
     processes: "dict[str, Entry]" = {}
     """With these, `peak` and `unreleased` are of all processes, and `devices` has the test's own."""
 
@@ -97,7 +104,7 @@ class Violation(Struct, frozen=True):
     baseline: Size | None = None
     """None when the limit is a budget."""
     sites: list[Blame] = []
-    """Who makes up `actual`, largest first."""
+    """Who makes up `actual`, by growth if that is known, else largest first."""
     fixture: str | None = None
     details: list[str] = []
     process: str | None = None
@@ -165,6 +172,7 @@ class Result(ProcessFigures, Identity):
     holders: list[Holder] = field(default_factory=list)
     fixtures: dict[str, FixtureFigures] = field(default_factory=dict)
     processes: dict[str, ProcessFigures] = field(default_factory=dict)
+    packages: dict[str, str] = field(default_factory=dict)
     detail: dict[str, Any] | None = None
     """Curves and operator tables for the HTML page."""
 
@@ -219,6 +227,7 @@ def measured_fields(measured: Measured) -> dict[str, Any]:
         "judged": measured.ending == "completed",
         "regions": {name: Peak(region.total.peak) for name, region in measured.regions.items()},
         "fixtures": {name: each for name, each in measured.fixtures.items() if each.peak is not None},
+        "packages": _versions(measured.packages),
         "processes": {
             name: ProcessFigures(**_process_fields(each)) for name, each in measured.processes.items()
         },
@@ -241,6 +250,12 @@ def _process_fields(measured: Measured) -> dict[str, Any]:
         "peak_sites": _stored_sites(at_peak),
         "unreleased_sites": _stored_sites(unreleased),
     }
+
+
+def _versions(packages: Iterable[str]) -> dict[str, str]:
+    """From the modules, since a test may have mocked the files."""
+    found = {name: getattr(stdlib.modules.get(name), "__version__", None) for name in sorted(packages)}
+    return {name: storable(str(version)) for name, version in found.items() if isinstance(version, str)}
 
 
 def _stored_sites(blamed: Iterable[Blame]) -> dict[str, int]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from pytest_gpumem.gate.results import Problem
-from pytest_gpumem.measuring.measured import Blame, Growth, Scaling
+from pytest_gpumem.measuring.measured import Blame, Growth, Scaling, first_place
 from pytest_gpumem.sizes import format_size
 
 POWERS = {"constant": 0, "linear": 1, "quadratic": 2}
@@ -39,8 +39,7 @@ def _listed(rounds: Sequence[int]) -> str:
 
 
 def _growing(text: str, sites: list[Blame], details: Sequence[str] = ()) -> Problem:
-    place = next((f"{site.path}:{at.line}" for site in sites for at in site.lines), None)
-    return Problem("growing", text, place=place, sites=sites, details=list(details))
+    return Problem("growing", text, place=first_place(sites), sites=sites, details=list(details))
 
 
 def _scaling(scaling: Scaling) -> Iterator[Problem]:

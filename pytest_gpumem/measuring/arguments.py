@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from pytest_gpumem.dryrun.machines import known_gpus
+from pytest_gpumem.dryrun.machines import parse_gpu
 from pytest_gpumem.errors import GpumemError, suggest
 from pytest_gpumem.sizes import parse_size
 
@@ -27,10 +27,9 @@ class Capacity(NamedTuple):
 def parse_capacity(value: object) -> Capacity:
     """A size, or the name of a card."""
     text = str(value).strip().lower().replace(" ", "")
-    if text in known_gpus():
-        return Capacity(known_gpus()[text].capacity, text)
     if text[:1].isalpha():
-        raise GpumemError(f"{str(value)[:40]!r} is not a size or a known card. {suggest(text, known_gpus())}")
+        card = parse_gpu(text)
+        return Capacity(card.capacity, card.gpu)
     return Capacity(parse_size(value))
 
 

@@ -10,6 +10,7 @@ from pytest_gpumem import stdlib
 from pytest_gpumem.analysis.sites import SiteFinder
 from pytest_gpumem.capture import sharing
 from pytest_gpumem.capture.recorder import DeviceKind, RecordOptions, Stretch
+from pytest_gpumem.measuring.children import watch_children
 from pytest_gpumem.measuring.footprint import footprint_of
 from pytest_gpumem.measuring.measured import FixtureFigures, Growth, Measured, Scaling, Segments
 from pytest_gpumem.measuring.scope import Scope
@@ -39,7 +40,7 @@ class Body:
         self.fixtures = fixtures
         self._outer, Body.running = Body.running, self
         self.recorder = sharing.join(kind, options._replace(every_site=bool(ignore)))
-        self.scope = Scope(self.recorder, finder, ignore)
+        self.scope = Scope(self.recorder, finder, ignore, watch_children(ignore))
         self.regions: list[Region] = []
         self.region_budgets: dict[str, int] = {}
         self.growth: list[Growth | Scaling] = []
@@ -58,7 +59,8 @@ class Body:
             name = f"{self._open_regions[-1].name}/{name}"
         if max_peak is not None:
             self.region_budgets[name] = min(max_peak, self.region_budgets.get(name, max_peak))
-        region = Region(name, Scope(self.recorder, self.scope.finder, self.scope.ignore))
+        ignore = self.scope.ignore
+        region = Region(name, Scope(self.recorder, self.scope.finder, ignore, watch_children(ignore)))
         self.regions.append(region)
         self._open_regions.append(region)
         try:
@@ -66,6 +68,7 @@ class Body:
         finally:
             if region.scope.end is None:
                 region.scope.stop()
+            region.scope.close()
             self._open_regions.remove(region)
 
     @contextmanager
@@ -92,6 +95,12 @@ class Body:
         for scope in (self.scope, *(region.scope for region in self.regions)):
             scope.ignore = ignore
             scope.profiles()
+
+    def holds_memory(self) -> bool:
+        children = self.scope.children
+        return bool(
+            self.scope.has_survivors() or self.graph_pools_held() or (children and children.hold_memory())
+        )
 
     def graph_pools_held(self) -> int:
         """What the body made the allocator reserve for CUDA graphs, and is still reserved."""
@@ -121,6 +130,8 @@ class Body:
         self.stop()
         if self.is_recording:
             self.is_recording = False
+            for scope in (*(region.scope for region in self._open_regions), self.scope):
+                scope.close()
             sharing.leave(self.recorder)
 
     def measured(self, *, with_sites: bool) -> Measured:

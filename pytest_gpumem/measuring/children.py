@@ -250,7 +250,7 @@ def _released(measured: Measured) -> Measured:
 
 
 def _highest(namesakes: list[Measured]) -> Measured:
-    """A pool's workers take its tasks at random. So they count as one: the highest peak, and all they hold."""
+    """A pool's workers take its tasks at random. So they are one: the highest peak, and all they hold."""
     if len(namesakes) == 1:
         return namesakes[0]
     devices, sites = {}, {}

@@ -5,10 +5,13 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from math import inf
 
+from msgspec.structs import replace
+
 from pytest_gpumem.dryrun.machines import CONTEXT_SIZE
 from pytest_gpumem.errors import GpumemError
 from pytest_gpumem.measuring.arguments import parse_capacity
 from pytest_gpumem.measuring.body import Body
+from pytest_gpumem.measuring.children import watching_children
 from pytest_gpumem.measuring.explaining import out_of_memory_in
 from pytest_gpumem.measuring.footprint import footprint_of
 from pytest_gpumem.measuring.measured import Measured
@@ -30,7 +33,7 @@ def largest(step: Callable[[int], object], *, fits: int | str, upto: int) -> int
     if type(upto) is not int or upto < 1:
         raise GpumemError(f"largest(): upto is {upto!r}. Use a whole number from 1.")
     capacity, body = parse_capacity(fits).size, Body.running
-    with body.leaving_out(body.recorder.excluded) if body else nullcontext():
+    with body.leaving_out(body.recorder.excluded) if body else nullcontext(), watching_children("exclude"):
         before = None
         fitting, too_large = 0, upto + 1
         while too_large - fitting > 1:
@@ -46,7 +49,8 @@ def largest(step: Callable[[int], object], *, fits: int | str, upto: int) -> int
                     ran_out = True
             before = before or held_before(scope, body)
             measured = scope.measured()
-            footprint = footprint_of(measured, *before, scope.recorder.workspace_size())
+            own = footprint_of(measured, *before, scope.recorder.workspace_size())
+            footprint = replace(measured, footprint=own).largest_footprint[1].footprint
             if footprint is None:
                 why = "; ".join(note.text for note in measured.notes) or "a fixture was not measured"
                 raise GpumemError(f"largest() could not measure step({count}): {why}.")

@@ -21,6 +21,8 @@ class SourceLine(Struct, frozen=True):
     line: int
     size: Size
     source: str = ""
+    before: Size | None = None
+    """In a violation: its size in the baseline, if that is known."""
 
 
 class Blame(Struct, frozen=True):
@@ -32,9 +34,17 @@ class Blame(Struct, frozen=True):
     size: Size
     count: Size
     lines: list[SourceLine] = []
-    """Largest first."""
+    """Largest first; in a violation with a `before`, by growth."""
     inside: "list[Blame]" = []
     """Where in a dependency the bytes were allocated, largest first."""
+    before: Size | None = None
+    """In a violation: its size in the baseline, if that is known."""
+    before_is_bound: bool = False
+    """The baseline didn't list it, and `before` is the most that it can have had."""
+
+
+def first_place(sites: list[Blame]) -> str | None:
+    return next((f"{site.path}:{at.line}" for site in sites for at in site.lines), None)
 
 
 class Holder(Struct, frozen=True):
@@ -92,7 +102,7 @@ class Footprint(Struct, frozen=True):
         return self.fixtures + self.body + self.waste + self.workspaces + self.context
 
 
-class Scaling(Struct, frozen=True):
+class Scaling(Struct, frozen=True, tag=True):
     """Calls of one function with rising sizes."""
 
     sizes: list[int]
@@ -103,7 +113,7 @@ class Scaling(Struct, frozen=True):
     unknown_because: list[Note] = []
 
 
-class Growth(Struct, frozen=True):
+class Growth(Struct, frozen=True, tag=True):
     """Repeated calls of one step."""
 
     rounds: list[Size]

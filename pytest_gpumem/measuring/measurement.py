@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal
 
+from msgspec.structs import replace
+
 from pytest_gpumem import stdlib
-from pytest_gpumem.analysis.figures import Figures
+from pytest_gpumem.analysis.figures import TOTALS, Figures
 from pytest_gpumem.analysis.profile import Window, profile_log
 from pytest_gpumem.analysis.sites import SiteFinder
 from pytest_gpumem.capture import sharing
@@ -14,6 +16,7 @@ from pytest_gpumem.capture.recorder import DeviceKind, RecordOptions
 from pytest_gpumem.errors import GpumemError
 from pytest_gpumem.measuring.arguments import parse_device, parse_globs
 from pytest_gpumem.measuring.body import Body
+from pytest_gpumem.measuring.children import Channel, watching_children
 from pytest_gpumem.measuring.footprint import footprint_of
 from pytest_gpumem.measuring.measured import FixtureFigures, Measured
 from pytest_gpumem.measuring.project import finder_for
@@ -38,7 +41,7 @@ class Measurement:
 
     @property
     def peak(self) -> int | None:
-        """The most that the block's own allocations held at one time, on its highest device."""
+        """The most that the block's own allocations held at one time, on its highest process and device."""
         return self._closed().total.peak
 
     @property
@@ -92,8 +95,18 @@ class Measurement:
     def footprint(self) -> int | None:
         """What a card needs: what was held before the block, `reserved_peak`, workspaces and a context."""
         measured, scope = self._closed(), self._scope()
-        parts = footprint_of(measured, *held_before(scope, self._body), scope.recorder.workspace_size())
+        own = footprint_of(measured, *held_before(scope, self._body), scope.recorder.workspace_size())
+        parts = replace(measured, footprint=own).largest_footprint[1].footprint
         return None if parts is None else parts.total
+
+    @property
+    def processes(self) -> dict[str, Figures] | None:
+        """The figures of each child process that used a device. None where the plugin is not measuring."""
+        measured = self._closed()
+        if self._scope().children is None or measured.devices is None:
+            return None
+        totals = {name: each.own for name, each in measured.processes.items()}
+        return {name: Figures(*(getattr(each, figure) for figure in TOTALS)) for name, each in totals.items()}
 
     @property
     def devices(self) -> dict[str, Figures]:
@@ -153,12 +166,14 @@ def measuring(device: str, globs: Sequence[str]) -> Iterator[Scope]:
     finder = finder_for(stdlib.getcwd()) if globs or kind != sharing.active_kind() else SiteFinder()
     recorder = sharing.join(kind, RecordOptions(finder.is_users, every_site=bool(globs)))
     try:
-        scope = Scope(recorder, finder, globs)
-        try:
-            yield scope
-        finally:
-            scope.stop()
-            scope.profiles()
-        scope.settle()
+        with watching_children(ignore=globs) as children:
+            is_watched = Channel.current is not None and Channel.current.kind == kind
+            scope = Scope(recorder, finder, globs, children if is_watched else None)
+            try:
+                yield scope
+            finally:
+                scope.stop()
+                scope.profiles()
+            scope.settle()
     finally:
         sharing.leave(recorder)

@@ -12,6 +12,7 @@ from pytest_gpumem.analysis.sites import SiteFinder, matches_any
 from pytest_gpumem.capture.holders.tensors import live_addresses
 from pytest_gpumem.capture.recorder import Mark, Recorder, Stretch
 from pytest_gpumem.measuring.blame import blame, packages_behind
+from pytest_gpumem.measuring.children import ChildScope
 from pytest_gpumem.measuring.measured import Blame, Figure, Measured
 from pytest_gpumem.notes import Note
 from pytest_gpumem.sizes import format_size
@@ -42,7 +43,14 @@ def release_step_by_step(
 
 
 class Scope:
-    def __init__(self, recorder: Recorder, finder: SiteFinder, ignore: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        recorder: Recorder,
+        finder: SiteFinder,
+        ignore: Sequence[str] = (),
+        children: ChildScope | None = None,
+    ) -> None:
+        self.children = children
         self.recorder = recorder
         self.finder = finder
         self.ignore = ignore
@@ -61,6 +69,8 @@ class Scope:
         self._profiles, self._notes, self._reserved = None, [], {}
         self.end = self.recorder.mark()
         self._pinned[1] = self.recorder.pinned()
+        if self.children is not None:
+            self.children.stop()
 
     def profiles(self) -> dict[str, Profile]:
         """Each device that was used, with the events behind its figures."""
@@ -76,6 +86,10 @@ class Scope:
         return self._profiles
 
     def measured(self, *, with_sites: bool = False) -> Measured:
+        own = self._own(with_sites)
+        return own if self.children is None else self.children.added_to(own)
+
+    def _own(self, with_sites: bool) -> Measured:
         profiles = self.profiles()
         if self._blind:
             return Measured(None, notes=[Note(self._blind.kind, f"not measured: {self._blind.text}")])
@@ -114,6 +128,12 @@ class Scope:
         release_step_by_step(self.has_survivors, self._catch_up, let_go)
         if self.recorder.misses_frees and self.has_survivors():
             self._doubt_survivors()
+        if self.children is not None:
+            self.children.settle()
+
+    def close(self) -> None:
+        if self.children is not None:
+            self.children.close()
 
     def _catch_up(self) -> None:
         last, self._settled = self._settled or self.end, self.recorder.mark()

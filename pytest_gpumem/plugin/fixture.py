@@ -6,17 +6,23 @@ from numbers import Integral
 from typing import NoReturn
 
 import pytest
+from msgspec.structs import replace
 
 from pytest_gpumem.errors import GpumemError, suggest
 from pytest_gpumem.gate.trends import POWERS
 from pytest_gpumem.measuring.body import Body
+from pytest_gpumem.measuring.children import watching_children
 from pytest_gpumem.measuring.growth import measure_growth
+from pytest_gpumem.measuring.measured import Growth, Scaling
 from pytest_gpumem.measuring.measurement import Measurement
 from pytest_gpumem.measuring.scaling import measure_scaling
+from pytest_gpumem.notes import Note
 from pytest_gpumem.plugin.measured_test import test_key
 from pytest_gpumem.plugin.settings import read_markers
 from pytest_gpumem.sizes import parse_size
 from pytest_gpumem.text_files import storable
+
+_IN_A_CHILD = Note("other-processes", "a child process allocated, and this check follows only the test's own")
 
 
 class GpumemFixture:
@@ -46,7 +52,7 @@ class GpumemFixture:
         if body is None:
             yield
             return
-        with body.leaving_out(body.recorder.excluded):
+        with body.leaving_out(body.recorder.excluded), watching_children("exclude"):
             yield
 
     def assert_no_growth(self, step: Callable[[], object], *, warmup: int = 2, rounds: int = 3) -> None:
@@ -59,7 +65,7 @@ class GpumemFixture:
                 raise GpumemError(f"assert_no_growth: {name} is {count!r}. Use a whole number from {least}.")
         body = self._body()
         if body and self._item:
-            self._item.stash[test_key].check_growth(measure_growth(step, warmup, rounds, body.scope))
+            self._check(lambda: measure_growth(step, warmup, rounds, body.scope))
         else:
             for _ in range(warmup + rounds):
                 step()
@@ -80,10 +86,21 @@ class GpumemFixture:
             )
         rising, body = sorted(set(map(int, given))), self._body()
         if body and self._item:
-            self._item.stash[test_key].check_growth(measure_scaling(run, rising, at_most, body.scope))
+            self._check(lambda: measure_scaling(run, rising, at_most, body.scope))
         else:
             for size in [rising[0], *rising]:
                 run(size)
+
+    def _check(self, measure: Callable[[], Growth | Scaling]) -> None:
+        __tracebackhide__ = True
+        assert self._item is not None
+        with watching_children() as children:
+            trend = measure()
+            if children is not None:
+                children.stop()
+                if children.processes or children.lost:
+                    trend = replace(trend, unknown_because=[_IN_A_CHILD])
+        self._item.stash[test_key].check_growth(trend)
 
     def _body(self) -> Body | None:
         """None for a test that is left alone."""

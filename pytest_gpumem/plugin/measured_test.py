@@ -13,9 +13,8 @@ from pytest_gpumem.capture import randomness, sharing
 from pytest_gpumem.capture.bindings import calls
 from pytest_gpumem.errors import GpumemError
 from pytest_gpumem.gate.baselines.reading import BaselineFile
-from pytest_gpumem.gate.baselines.store import key_of
 from pytest_gpumem.gate.checks import Reference, Verdict, judge
-from pytest_gpumem.gate.hints import find_hints
+from pytest_gpumem.gate.hints import differences_from, find_hints
 from pytest_gpumem.gate.results import Budgets, Outcome, Problem, Result, Violation, measured_fields
 from pytest_gpumem.measuring import explaining
 from pytest_gpumem.measuring.body import Body
@@ -36,7 +35,8 @@ from pytest_gpumem.plugin.fixtures import LiveFixtures, UsedFixtures
 from pytest_gpumem.plugin.keys import asked_key, gate_failure, is_gate_failure, name_of, path_of
 from pytest_gpumem.plugin.settings import Marking, read_markers
 from pytest_gpumem.report import kept_traces
-from pytest_gpumem.report.failure import failure_text, problem_text
+from pytest_gpumem.report.causes import Told
+from pytest_gpumem.report.failure import failure_text, problem_text, short_failure_text
 
 _LATE_MARKER = Note(
     "late-marker", "not measured: its marker came after the body had begun; use a decorator or a fixture"
@@ -57,21 +57,30 @@ class MeasuredTest:
     """Every test has one. Only a test that is to be measured gets a `body`."""
 
     def __init__(
-        self, item: pytest.Item, context: RunContext, fixtures: LiveFixtures, left_behind: list[LeftBehind]
+        self,
+        item: pytest.Item,
+        context: RunContext,
+        fixtures: LiveFixtures,
+        left_behind: list[LeftBehind],
+        told: Told,
     ) -> None:
         self.item = item
         self.body: Body | None = None
-        self.in_body = False
+        self.in_body = self.counted_workspaces = False
         self.ending: Ending = "completed"
         self.outcome: Outcome = "passed"
         self._context, self._settings = context, context.settings
-        self._left_behind = left_behind
+        self._left_behind, self._told = left_behind, told
         self._path, self._name = path_of(item), name_of(item)
         compared = self._settings.policy.uses_baselines and self._path is not None
         self._policy = self._settings.policy._replace(uses_baselines=compared)
-        key = key_of(context.run.platform, self._path or "")
-        self._stored = context.baselines.file(key) if compared else BaselineFile()
+        self._stored = (
+            context.baselines.file_with(context.run.platform, self._path or "", self._name)
+            if compared
+            else BaselineFile()
+        )
         self._baseline = self._stored.entries.get(self._name)
+        self._absence = context.absence(item) if compared else None
         self.fixtures = UsedFixtures(fixtures, item, self._baseline)
         self._marking = Marking(None, {})
         self._references = compat.FixtureRefs(item)
@@ -127,7 +136,7 @@ class MeasuredTest:
         if error is not None:
             self.record_ending(error, "call")
         completed = self.ending == "completed"
-        if body and not (completed and (body.scope.has_survivors() or body.graph_pools_held())):
+        if body and not (completed and body.holds_memory()):
             self._close(settled=completed)
         self._fail_if_due()
 
@@ -195,7 +204,7 @@ class MeasuredTest:
             self.ending = "unmeasurable"
             self._notes.insert(0, why)
 
-    def payload(self, report: pytest.TestReport) -> dict[str, Any]:
+    def payload(self) -> dict[str, Any]:
         """Plain data for the ReportPlugin. Function-scoped mocks are off by now."""
         settings, body, traces = self._settings, self.body, None
         payload = {"run": to_builtins(self._context.run), "has_baseline": self._name in self._stored.entries}
@@ -218,9 +227,6 @@ class MeasuredTest:
             if settings.traces:
                 traces = kept_traces.pack(excerpt(explaining.finished_trace(body), body.scope.profiles()))
         result = self._result(measured, verdict, detail)
-        for properties in (self.item.user_properties, report.user_properties):
-            others = [each for each in properties if not each[0].startswith("gpumem_")]  # from a rerun
-            properties[:] = others + self._junit_properties(result)
         return {**payload, "result": to_builtins(result), "traces": traces}
 
     def _is_wanted(self) -> bool:
@@ -266,6 +272,8 @@ class MeasuredTest:
                 measured = without_unreleased(measured)
         outside = self._path is None and self._settings.policy.uses_baselines
         notes = [*self._notes, *[_OUTSIDE_ROOTDIR] * outside, *measured.notes]
+        if self._absence and self.ending == "completed" and measured.total.allocations:
+            notes.append(self._absence.note)
         ended = {name: each.memory.figures for name, each in self.fixtures.ended_wide().items()}
         return replace(
             measured, ending=self.ending, out_of_memory=self._out_of_memory, ended_fixtures=ended, notes=notes
@@ -287,6 +295,7 @@ class MeasuredTest:
                 map(self._settings.unmeasurable.fullmatch, (self.item.nodeid, f"{self._path}::{self._name}"))
             ),
             {name: each.baseline for name, each in self.fixtures.ended_wide().items() if each.baseline},
+            not (self._absence and self._absence.is_excused),
         )
 
     def _judge(self, measured: Measured | None = None) -> Verdict:
@@ -295,6 +304,7 @@ class MeasuredTest:
 
     def _result(self, measured: Measured, verdict: Verdict, detail: dict[str, Any] | None = None) -> Result:
         reference, run, hints = self._reference(measured), self._context.run, []
+        fields = measured_fields(measured)
         if verdict.violations:
             drew = self._random_state is not None and randomness.drew_since(self._random_state)
             # A peak fails before it is known whether what survived the body will stay.
@@ -302,14 +312,14 @@ class MeasuredTest:
                 self.body is not None and self.body.is_recording and self.body.scope.has_survivors()
             )
             wide = (name for name, each in measured.fixtures.items() if each.scope != "function")
-            hints = find_hints(
+            if self._baseline and any(each.baseline is not None for each in verdict.violations):
+                same = self._baseline, self._stored.origin, run, fields["packages"]
+                hints = differences_from(*same, counted_workspaces=self.counted_workspaces)
+            hints += find_hints(
                 self._name,
                 verdict.violations,
                 self._holders,
-                self._stored.origin,
-                run,
                 drew_unseeded=drew,
-                baseline_read_unknown=reference.baseline is not None and reference.baseline.read_unknown,
                 may_stay_in=next(wide, None) if is_unsettled else None,
             )
         return Result(
@@ -317,7 +327,7 @@ class MeasuredTest:
             path=self._path,
             name=self._name,
             platform=run.platform,
-            **measured_fields(measured),
+            **fields,
             status=verdict.status,
             outcome=self.outcome,
             baseline=reference.baseline,
@@ -334,7 +344,7 @@ class MeasuredTest:
 
     def _fail_if_due(self, *, after_teardown: bool = False) -> None:
         """A test that has failed by itself keeps its own failure, and can only add a wider fixture's."""
-        __tracebackhide__ = True
+        # This frame is not hidden, or pytest would add a line to say that all are.
         ended, phases = self.fixtures.ended_wide(), {False, after_teardown} - self._raised
 
         def due(verdict: Verdict) -> list[Violation | Problem]:
@@ -351,28 +361,26 @@ class MeasuredTest:
         verdict = self._judge(measured := self._measure(for_a_failure=True))
         findings, context = due(verdict), self._context
         self._raised.update(each.figure == "unreleased" for each in findings)
+        result, violations = (
+            self._result(measured, verdict),
+            [each for each in findings if isinstance(each, Violation)],
+        )
+        if violations == findings and (earlier := self._told.earlier_test(self.item.nodeid, violations)):
+            raise gate_failure(short_failure_text(result, violations, earlier)) from None
         # A fixture's baseline is in the entry of each test that uses it.
-        is_shared = any(isinstance(each, Violation) and each.fixture for each in findings)
-        selector = [] if is_shared else [f"{context.path_to_type(self.item.path)}::{self._name}"]
+        selector = (
+            []
+            if any(each.fixture for each in violations)
+            else [f"{context.path_to_type(self.item.path)}::{self._name}"]
+        )
         command = join(["pytest", "--gpumem-update", *context.update_options, *selector])
-        raise gate_failure(failure_text(self._result(measured, verdict), findings, command)) from None
+        raise gate_failure(failure_text(result, findings, None if context.run.against else command)) from None
 
     def _warn(self, text: str) -> None:
         try:
             self.item.warn(pytest.PytestWarning(f"gpumem: {self._name} {text}"))
         except pytest.PytestWarning:
             self._objections.append("warnings are errors here, and a max_peak had nothing to check")
-
-    def _junit_properties(self, result: Result) -> list[tuple[str, object]]:
-        figures = {
-            name: getattr(result, name)
-            for name in ("peak", "unreleased", "allocations", "status", "platform")
-        }
-        if result.baseline is not None:
-            figures["baseline_peak"] = result.baseline.peak
-        if self._context.run.dry_run is not None:
-            figures["dry_run"] = self._context.run.dry_run
-        return [(f"gpumem_{name}", "?" if value is None else value) for name, value in figures.items()]
 
 
 test_key = pytest.StashKey[MeasuredTest]()

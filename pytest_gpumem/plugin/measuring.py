@@ -8,12 +8,14 @@ from typing import Any
 import pytest
 
 from pytest_gpumem.capture import randomness, sharing
+from pytest_gpumem.measuring.children import open_channel
 from pytest_gpumem.measuring.measured import LeftBehind
 from pytest_gpumem.plugin import compat, fixture  # noqa: F401 (imported now, before any mock)
 from pytest_gpumem.plugin.context import RunContext
 from pytest_gpumem.plugin.fixtures import LiveFixtures
 from pytest_gpumem.plugin.keys import REPORT_ATTRIBUTE, is_gate_failure
 from pytest_gpumem.plugin.measured_test import MeasuredTest, test_key
+from pytest_gpumem.report.causes import TOLD_IN_FULL, Told
 
 _NAMED_TESTS = 3
 
@@ -24,9 +26,12 @@ class MeasuringPlugin:
         self._test: MeasuredTest | None = None
         self.fixtures = LiveFixtures(context)
         self._left_behind: list[LeftBehind] = []
+        self._told = Told(1 if hasattr(context.config, "workerinput") else TOLD_IN_FULL)
         self._level_after: dict[str, int] = {}
         """For each failed test among those, the devices' level as it ended."""
         sharing.prepare(context.kind, context.record_options)
+        on_a_gpu = context.kind == "cuda" and context.run.dry_run is None
+        self._channel = open_channel(context.kind, str(context.config.rootpath), on_a_gpu=on_a_gpu)
         if context.settings.seed is not None and hasattr(context.config.option, "randomly_reset_seed"):
             context.config.option.randomly_reset_seed = False  # pytest-randomly's, new in each run, would win
 
@@ -34,7 +39,7 @@ class MeasuringPlugin:
         if self._test is None or self._test.item is not item:
             self._drop_test()
             self._test = item.stash[test_key] = MeasuredTest(
-                item, self._context, self.fixtures, self._left_behind
+                item, self._context, self.fixtures, self._left_behind, self._told
             )
         return self._test
 
@@ -112,7 +117,10 @@ class MeasuringPlugin:
         if not report.passed and not test.in_body and test.outcome != "failed":
             test.outcome = report.outcome
         if call.when == "teardown":
-            setattr(report, REPORT_ATTRIBUTE, test.payload(report))
+            payload = test.payload()
+            setattr(report, REPORT_ATTRIBUTE, payload)
+            if "result" in payload and not self._context.settings.no_junit:
+                _set_junit_properties(item, report, payload)
             self._remember(test)
             self._drop_test()
         return report
@@ -148,3 +156,19 @@ class MeasuringPlugin:
     def pytest_unconfigure(self) -> None:
         self._drop_test()
         self.fixtures.close()
+        if self._channel is not None:
+            self._channel.close()
+
+
+def _set_junit_properties(item: pytest.Item, report: pytest.TestReport, payload: dict[str, Any]) -> None:
+    result = payload["result"]
+    figures = {name: result[name] for name in ("peak", "unreleased", "allocations", "status", "platform")}
+    if result["baseline"] is not None:
+        figures["baseline_peak"] = result["baseline"]["peak"]
+    if payload["run"]["dry_run"] is not None:
+        figures["dry_run"] = payload["run"]["dry_run"]
+    own = [(f"gpumem_{name}", "?" if value is None else value) for name, value in figures.items()]
+    for properties in (item.user_properties, report.user_properties):
+        properties[:] = [
+            each for each in properties if not each[0].startswith("gpumem_")
+        ] + own  # a rerun's go

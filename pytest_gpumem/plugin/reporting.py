@@ -1,9 +1,11 @@
 """Gather results from test reports, on the controller. Only this part writes files, at the run's end."""
 
+import os
 import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -13,18 +15,20 @@ from pytest_gpumem.capture.hardware import torch_version
 from pytest_gpumem.dryrun import values
 from pytest_gpumem.errors import GpumemError
 from pytest_gpumem.gate.baselines.store import Baselines, Store
-from pytest_gpumem.gate.hints import notes_on_baselines
+from pytest_gpumem.gate.hints import notes_on_baselines, other_card
 from pytest_gpumem.gate.results import Result, Run
 from pytest_gpumem.measuring.measured import FixtureFigures
 from pytest_gpumem.plugin.baselines import update_baselines
 from pytest_gpumem.plugin.context import Hardware, find_hardware, has_remote_workers, send_to_worker
 from pytest_gpumem.plugin.keys import REPORT_ATTRIBUTE
 from pytest_gpumem.plugin.settings import Settings
+from pytest_gpumem.report.github import annotations
 from pytest_gpumem.report.html import run_page
 from pytest_gpumem.report.kept_traces import KeptTraces
 from pytest_gpumem.report.markdown import markdown_text
 from pytest_gpumem.report.saved import json_text, merged, write_report
 from pytest_gpumem.report.terminal import summary_lines
+from pytest_gpumem.report.trace_text import printable
 
 _Attempt = tuple[str, str]
 """A node id and a worker. A rerun replaces the attempt before it; `--dist each` has one on every worker."""
@@ -104,7 +108,7 @@ class ReportPlugin:
         self._store = Store(settings.baselines)
         self._hardware: Hardware | None = None
         self._results = Results()
-        self._traces = KeptTraces(settings.traces) if settings.traces else None
+        self._traces = KeptTraces(_for_rank(settings.traces, settings.rank)) if settings.traces else None
         self._run: Run | None = None
         self._next_step: str | None = None
         self._errors: list[str] = []
@@ -113,7 +117,7 @@ class ReportPlugin:
         """Raise whatever is wrong before any test runs."""
         if not has_remote_workers(self._config):
             self._hardware = find_hardware(self._config, self._settings)
-        if self._settings.policy.uses_baselines:
+        if self._settings.policy.uses_baselines and not self._settings.against:
             baselines = self._store.load()
             if self._hardware is not None:
                 baselines.check(self._hardware.run.platform)
@@ -125,13 +129,16 @@ class ReportPlugin:
     def pytest_configure_node(self, node: Any) -> None:
         send_to_worker(node, *self.for_tests())
 
-    def pytest_report_header(self) -> str:
+    def pytest_report_header(self) -> str | list[str]:
         if self._hardware is None:
             return "gpumem: measuring on the workers' devices"
         kind, run = self._hardware
-        folder = f"{self._store.baselines.folder_name}/{run.platform}"
+        baselines = self._store.baselines
+        folder = run.against or f"{baselines.folder_name}/{run.platform}"
         against = f", against {folder}" if self._settings.policy.uses_baselines else ""
-        return f"gpumem: measuring {'' if kind == 'cpu' else 'on '}{run.device}{against}"
+        card = other_card((baselines.file(key).origin for key in baselines.keys(run.platform)), run)
+        lines = [f"measuring {'' if kind == 'cpu' else 'on '}{run.device}{against}", *filter(None, [card])]
+        return [f"gpumem: {printable(line)}" for line in lines]
 
     def take(self, report: pytest.TestReport) -> None:
         payload = getattr(report, REPORT_ATTRIBUTE, None)
@@ -180,6 +187,8 @@ class ReportPlugin:
         else:
             run.notes += update.notes
             self._next_step = update.next_step
+            for because in update.doubts:
+                fail_under_strict(because)
             if update.has_unused_files:
                 fail_under_strict("a baseline file is not used")
         if not (self._settings.policy.warn or self._settings.policy.update):
@@ -188,17 +197,18 @@ class ReportPlugin:
                 run.notes.append(f"This run fails: fixture {name!r} leaked, in an xfail test's teardown.")
                 session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
         run.notes += self._results.notes()
-        if not (self._settings.policy.update or self._settings.policy.ratchet):
+        is_recording = self._settings.policy.update or self._settings.policy.ratchet
+        if not is_recording:
             run.notes += notes_on_baselines(run.tests)
-        if session.testsfailed and not run.tests:
+        if session.testsfailed and (is_recording or not run.tests):
             self._next_step = "see the failures"
 
     def _write_reports(self, run: Run) -> None:
         settings = self._settings
         for path, render in (
-            (settings.json, json_text),
+            (settings.json and _for_rank(settings.json, settings.rank), json_text),
             (settings.markdown, self._markdown),
-            (settings.html, run_page),
+            (settings.html and _for_rank(settings.html, settings.rank), run_page),
         ):
             try:
                 if path is not None:
@@ -222,6 +232,10 @@ class ReportPlugin:
         width = self._config.get_terminal_writer().fullwidth
         for text, colour, bold in summary_lines(run, self._settings.top, width, self._next_step):
             terminalreporter.write_line(text, bold=bold, **({colour: True} if colour else {}))
+        if os.environ.get("GITHUB_ACTIONS") == "true" and not self._settings.policy.update:
+            root = self._config.rootpath
+            for line in annotations(run, root, Path(os.environ.get("GITHUB_WORKSPACE") or root)):
+                terminalreporter.write_line(line)
 
     def pytest_unconfigure(self) -> None:
         """On stderr, as a usage error is, so that it shows with no summary too."""
@@ -229,6 +243,11 @@ class ReportPlugin:
             self._traces.close()
         for error in dict.fromkeys(self._errors):
             print(f"ERROR: gpumem: {error}", file=sys.stderr)
+
+
+def _for_rank(path: Path, rank: int | None) -> Path:
+    """Rank 0 keeps the name that was given."""
+    return path.with_name(f"{path.stem}-rank{rank}{path.suffix}") if rank else path
 
 
 def _leaks_under_xfail(run: Run) -> Iterator[str]:

@@ -1,33 +1,34 @@
 """The text of a failure, which must read well alone."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from textwrap import TextWrapper
-from typing import NamedTuple
 
 from pytest_gpumem.gate.budgets import parse_tolerance
+from pytest_gpumem.gate.causes import cause_of
 from pytest_gpumem.gate.results import Problem, Result, Violation
-from pytest_gpumem.measuring.measured import FIGURES, Blame, Holder
+from pytest_gpumem.measuring.measured import Blame, Holder
+from pytest_gpumem.report.causes import excess_of, own_causes, where
 from pytest_gpumem.report.trace_text import printable
 from pytest_gpumem.sizes import format_size
 
 _SHOWN_SITES = 4
+_SHOWN_LINES = 3
+_SHOWN_PROCESSES = 7
 _BUDGETS = {"peak": "max_peak", "unreleased": "max_leak", "footprint": "fits"}
 _WRAPPER = TextWrapper(79, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
 
 
-def failure_text(result: Result, findings: Sequence[Violation | Problem], command: str) -> str:
-    """`command` is the one that records this test's baseline."""
+def failure_text(result: Result, findings: Sequence[Violation | Problem], command: str | None) -> str:
+    """`command` is the one that records this test's baseline, if baselines are files."""
     problems = [each for each in findings if isinstance(each, Problem)]
     violations = [each for each in findings if isinstance(each, Violation)]
     lines: list[str] = []
-    explained = set()
-    for violation in sorted(violations, key=lambda each: each.figure == "unreleased"):
-        subject = violation.figure, violation.device, violation.region, violation.fixture
-        if subject not in explained:  # over both budget and baseline
-            explained.add(subject)
-            lines += [*_headline(result, violation), ""]
-            details = [line for text in violation.details for line in _WRAPPER.wrap(text)]
-            lines += [*details, *[""] * bool(details), *_sites(result, violation), ""]
+    for first, *others in _alike(result, violations):
+        lines += [*violation_lines(result, first), ""]
+        if others:
+            sizes = [f"{each.process} ({format_size(each.actual)})" for each in others[:_SHOWN_PROCESSES]]
+            more = f" and {len(others) - len(sizes)} more" * (len(others) > len(sizes))
+            lines += [*_WRAPPER.wrap(f"Likewise in {', '.join(sizes)}{more}."), ""]
     if any(violation.figure == "unreleased" for violation in violations):
         lines += [line for holder in result.holders for line in _holder(holder)]
     for problem in problems:
@@ -37,10 +38,45 @@ def failure_text(result: Result, findings: Sequence[Violation | Problem], comman
         if needed := [each.actual for each in violations if each.baseline is None and each.figure == figure]:
             lines.append(f"If this is intended, raise the budget: {keyword}={max(needed)} or more")
     if any(violation.baseline is not None for violation in violations):
-        lines.append(f"If this is intended, accept the new baseline: {command}")
-    if any(problem.status == "no-baseline" for problem in problems):
+        remedy = (
+            f"accept the new baseline: {command}" if command else "give it a tolerance, or pass --gpumem-warn"
+        )
+        lines.append(f"If this is intended, {remedy}")
+    if command and any(problem.status == "no-baseline" for problem in problems):
         lines.append(f"Record one: {command}")
     return "\n".join(map(printable, lines))
+
+
+def short_failure_text(result: Result, violations: list[Violation], earlier_test: str) -> str:
+    """For a test whose cause has been told."""
+    cause, violation = own_causes(violations)[0]
+    why = ": it grew" * cause.has_grown + where(cause)
+    return printable(f"{_headline(result, violation)[0]}{why}, as in {earlier_test}")
+
+
+def violation_lines(result: Result, violation: Violation) -> list[str]:
+    details = [line for text in violation.details for line in _WRAPPER.wrap(text)]
+    return [*_headline(result, violation), "", *details, *[""] * bool(details), *_sites(violation)]
+
+
+def subject_of(result: Result, violation: Violation) -> str:
+    what = violation.figure if violation.region is None else f"peak of region {violation.region!r}"
+    what = what if violation.fixture is None else f"fixture {violation.fixture!r}: {what}"
+    what = what if violation.process is None else f"{violation.process}: {what}"
+    devices = result.processes.get(violation.process or "", result).devices
+    return f"{what} on {violation.device}" if len(devices) > 1 and violation.device else what
+
+
+def _alike(result: Result, violations: list[Violation]) -> list[list[Violation]]:
+    """Children that fail in the same way go together. One over both budget and baseline is told once."""
+    subjects: dict[str, Violation] = {}
+    for each in sorted(violations, key=lambda each: each.figure == "unreleased"):
+        subjects.setdefault(subject_of(result, each), each)
+    alike: dict[object, list[Violation]] = {}
+    for subject, each in subjects.items():
+        key = (each.figure, each.region, cause_of(each).name) if each.process else subject
+        alike.setdefault(key, []).append(each)
+    return [sorted(group, key=lambda each: -excess_of(each)) for group in alike.values()]
 
 
 def problem_text(problem: Problem) -> str:
@@ -57,9 +93,6 @@ def _largest(sites: Sequence[Blame]) -> list[str]:
 
 
 def _headline(result: Result, violation: Violation) -> list[str]:
-    what = violation.figure if violation.region is None else f"peak of region {violation.region!r}"
-    what = what if violation.fixture is None else f"fixture {violation.fixture!r}: {what}"
-    where = f" on {violation.device}" if len(result.devices) > 1 and violation.device else ""
     kind, reference = (
         ("budget", violation.limit) if violation.baseline is None else ("baseline", violation.baseline)
     )
@@ -68,65 +101,37 @@ def _headline(result: Result, violation: Violation) -> list[str]:
         has_noise = violation.limit - reference > parse_tolerance(result.tolerance).allowance(reference)
         tolerance = f" (the baseline + {result.tolerance}{' + known noise' * has_noise})"
     return [
-        f"gpumem: {what}{where} is {format_size(violation.actual)}, "
+        f"gpumem: {subject_of(result, violation)} is {format_size(violation.actual)}, "
         f"{format_size(violation.actual - reference)} over the {kind} of {format_size(reference)}",
         f"{violation.actual:,} bytes on {violation.device or result.platform}; "
         f"the limit is {violation.limit:,}{tolerance}",
     ]
 
 
-def _sites(result: Result, violation: Violation) -> list[str]:
-    """Growth since the baseline, if its sites are those of this figure; else the largest."""
-    baseline, changes = result.baseline, []
-    if (
-        baseline is not None
-        and violation.figure in FIGURES
-        and violation.region is None
-        and violation.fixture is None
-        and violation.actual == getattr(result, violation.figure)
-    ):
-        total = getattr(baseline, violation.figure)
-        stored = baseline.peak_sites if violation.figure == "peak" else baseline.unreleased_sites
-        # With several devices, the stored sites may be another's.
-        if total is not None and (stored or not total) and violation.baseline in (None, total):
-            changes = _grown_sites(violation.sites, stored, total)
-    if not changes:
+def _sites(violation: Violation) -> list[str]:
+    """Growth since the baseline, if that is known; else the largest."""
+    grown = [site for site in violation.sites if site.before is not None and site.size > site.before]
+    if not grown:
         return ["      size  site", *_largest(violation.sites)]
     lines = [f"{'before':>10}  {'now':>10}  {'change':>10}  site"]
-    for growth in changes[:_SHOWN_SITES]:
-        before = ("" if growth.exact else "<=") + format_size(growth.before)
-        change = format_size(growth.change, signed=True)
-        lines += _site(growth.site, f"{before:>10}  {format_size(growth.site.size):>10}  {change:>10}")
+    for site in grown[:_SHOWN_SITES]:
+        before = "<=" * site.before_is_bound + format_size(site.before)
+        change = format_size(site.size - (site.before or 0), signed=True)
+        lines += _site(site, f"{before:>10}  {format_size(site.size):>10}  {change:>10}")
     return lines
-
-
-class _SiteChange(NamedTuple):
-    site: Blame
-    before: int
-    exact: bool
-    """False when the baseline didn't list the site, and `before` is the most that it can have had."""
-
-    @property
-    def change(self) -> int:
-        return self.site.size - self.before
-
-
-def _grown_sites(now: Iterable[Blame], stored: Mapping[str, int], total: int) -> list[_SiteChange]:
-    """Since a baseline of `total` bytes, most growth first."""
-    unlisted = max(0, min([total - sum(stored.values()), *stored.values()]))
-    changes = [
-        _SiteChange(site, stored.get(site.site, unlisted), site.site in stored or not unlisted)
-        for site in now
-    ]
-    return sorted((each for each in changes if each.change > 0), key=lambda each: -each.change)
 
 
 def _site(site: Blame, figures: str) -> list[str]:
     lines = [f"{figures}  {site.site}"]
-    for at in site.lines:
-        lines.append(f"{'':12}{site.path}:{at.line}: {format_size(at.size)}")
+    grown = [at for at in site.lines if at.before is not None and at.size > at.before]
+    for at in (grown or site.lines)[:_SHOWN_LINES]:
+        was = f", up from {format_size(at.before)}" if grown and at.before and len(site.lines) > 1 else ""
+        lines.append(f"{'':12}{site.path}:{at.line}: {format_size(at.size)}{was}")
         if at.source:
             lines.append(f"{'':16}{at.source}")
+    for inner in site.inside:
+        line = f", line {inner.lines[0].line}" if inner.lines else ""
+        lines.append(f"{'':12}of which {format_size(inner.size)} in {inner.site}{line}")
     return lines
 
 

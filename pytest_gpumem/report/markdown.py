@@ -1,42 +1,79 @@
 """A job summary, in GitHub's and GitLab's Markdown."""
 
 import re
+from itertools import accumulate, takewhile
+from shlex import quote
 
 from pytest_gpumem.gate.results import Result, Run
 from pytest_gpumem.report import overview
-from pytest_gpumem.report.failure import failure_text
+from pytest_gpumem.report.causes import Group, groups_of
+from pytest_gpumem.report.failure import failure_text, problem_headline
 from pytest_gpumem.report.trace_text import printable
 
-# GitHub drops a step's summary that is over 1 MiB.
-_MOST_ROWS = 1000
-_MOST_FAILURES = 30
+MOST_BYTES = 60_000
+"""A pull request's comment holds 65,536 characters."""
 _LONGEST_NAME = 300
+_NAMED_TESTS = 20
+_CUT = "The rest is left out, to fit a comment. The JSON and HTML reports have it."
 
 
 def markdown_text(run: Run, top: int, next_step: str | None = None) -> str:
+    """What matters most comes first, and whole parts give way when it is too long."""
     results, hidden = overview.shown_results(run, top)
-    results, hidden = results[:_MOST_ROWS], hidden + len(results[_MOST_ROWS:])
-    lines = ["### gpumem", "", _text(overview.conclusion(run, next_step)), ""]
-    if results:
-        lines += [_row(list(overview.HEADERS)), _row([":--", *["--:"] * 5, ":--"])]
-        for result in results:
-            *figures, status = overview.cells(result)
-            status = f"**{status}**" if result.outcome == "failed" else status
-            if doubt := overview.doubt(result):
-                status += f" ({_text(doubt)})"
-            lines.append(_row([_text(result.nodeid[:_LONGEST_NAME]), *figures, status]))
-        lines += ["", f"And {hidden:,} more.", ""] if hidden else [""]
-    if notes := overview.notes(run, results):
-        lines += [*(f"- {_text(note)}" for note in notes), ""]
-    for result in [result for result in results if result.violations or result.problems][:_MOST_FAILURES]:
-        lines += _failure(result)
-    return "\n".join(lines) + "\n"
+    notes = [f"- {_text(f'{name}: {note}' if name else note)}" for name, note in overview.notes(run, results)]
+    command = None if run.against else "pytest-gpumem accept REPORT.json"
+    head = ["### gpumem\n", _text(overview.conclusion(run, next_step)[:1000]) + "\n"]
+    causes = [_cause(group, command) for group in groups_of(run)]
+    causes += [_problem(results, command) for results in _by_problem(run)]
+    table = [_row(list(overview.HEADERS)), _row([":--", *["--:"] * 5, ":--"])] if results else []
+    table += map(_table_row, results)
+    tail = [f"\nAnd {hidden:,} more.\n" if hidden and results else ""]
+    room, parts, is_cut = MOST_BYTES - len(_CUT) - 2, [], False
+    for section, share in ((head, 1), (causes, 2), (table, 2), (tail, 1), (notes, 1)):
+        sizes = accumulate(len(part.encode(errors="backslashreplace")) + 1 for part in section)
+        fitting = list(takewhile((room // share).__ge__, sizes))
+        parts += section[: len(fitting)]
+        room -= max(fitting, default=0)
+        is_cut |= len(fitting) < len(section)
+    return "\n".join([*parts, *[f"\n{_CUT}"] * is_cut]) + "\n"
 
 
-def _failure(result: Result) -> list[str]:
-    text = failure_text(result, [*result.violations, *result.problems], "pytest-gpumem accept REPORT.json")
+def _table_row(result: Result) -> str:
+    *figures, status = overview.cells(result)
+    status = f"**{status}**" if result.outcome == "failed" else status
+    if doubt := overview.doubt(result):
+        status += f" ({_text(doubt)})"
+    return _row([_text(result.nodeid[:_LONGEST_NAME]), *figures, status])
+
+
+def _cause(group: Group, command: str | None) -> str:
+    return _section(group.headline, group.results, command and f"{command} --cause={quote(group.cause.name)}")
+
+
+def _by_problem(run: Run) -> list[list[Result]]:
+    alike: dict[object, list[Result]] = {}
+    for result in (result for result in run.tests if result.problems and not result.violations):
+        alike.setdefault(tuple(each.place or each.text for each in result.problems), []).append(result)
+    return list(alike.values())
+
+
+def _problem(results: list[Result], command: str | None) -> str:
+    tests = f"{len(results):,} test{'s' * (len(results) > 1)}"
+    return _section(f"{tests}: {problem_headline(results[0].problems[0])}", results, command)
+
+
+def _section(headline: str, results: list[Result], command: str | None) -> str:
+    """The first test's whole failure, and the others' names."""
+    first, others = results[0], [_text(each.nodeid[:_LONGEST_NAME]) for each in results[1 : _NAMED_TESTS + 1]]
+    text = failure_text(first, [*first.violations, *first.problems], command)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return [f"#### {_text(result.nodeid[:_LONGEST_NAME])}", "", f"{fence}text", text, fence, ""]
+    lines = [f"#### {_text(headline[:_LONGEST_NAME])}", "", _text(first.nodeid[:_LONGEST_NAME]), ""]
+    lines += [f"{fence}text", text, fence, ""]
+    if others:
+        more = [f"- and {len(results) - 1 - len(others):,} more"] * (len(results) - 1 > len(others))
+        lines += ["<details><summary>The other tests</summary>", "", *(f"- {name}" for name in others), *more]
+        lines += ["", "</details>", ""]
+    return "\n".join(lines)
 
 
 def _row(cells: list[str]) -> str:

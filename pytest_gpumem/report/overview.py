@@ -4,16 +4,23 @@ from collections import Counter
 from itertools import zip_longest
 from typing import get_args
 
+from pytest_gpumem.gate.comparison import entry_of
 from pytest_gpumem.gate.results import Budgets, Result, Run, Status
+from pytest_gpumem.measuring.measured import first_place
+from pytest_gpumem.report.causes import TOLD_IN_FULL, own_causes
 from pytest_gpumem.report.failure import problem_headline
 from pytest_gpumem.report.fixtures import fixture_rows, fixture_totals
 from pytest_gpumem.sizes import format_size
 
 HEADERS = ("test", "peak", "baseline", "change", "unreleased", "budget", "status")
+CHILD = "+ "
+"""Begins the name of a child process's row, which follows its test's."""
 
 _URGENCY = get_args(Status)
 _SHOWN_NOTES = 10
 _NAMED = 3
+_FAILED_ROWS = 12
+_PROCESS_ROWS = 4
 _NOTABLE_CLIMB = 1 << 20
 
 
@@ -23,17 +30,58 @@ def _is_failure(result: Result) -> bool:
 
 
 def shown_results(run: Run, top: int) -> tuple[list[Result], int]:
-    """Failures, `top` each of unmeasured, doubtful and other tests, then fixtures; and the tests left out."""
+    """A few failures of each cause, `top` other tests, a few in doubt, fixtures; and a count of the rest."""
     results = sorted(run.tests, key=lambda result: (-(result.peak or 0), result.nodeid))
     failures = [result for result in results if _is_failure(result)]
     failures.sort(key=lambda result: (result.outcome != "failed", _URGENCY.index(result.status)))
     others = [result for result in results if not _is_failure(result) and (not top or _has_figures(result))]
-    groups: dict[str, list[Result]] = {"unmeasured": [], "doubtful": [], "measured": []}
+    groups: dict[str, list[Result]] = {"measured": [], "doubtful": [], "unmeasured": []}
     for result in others:
         sure = "doubtful" if result.read_unknown else "measured"
         groups["unmeasured" if result.status == "unmeasured" else sure].append(result)
-    shown = failures + [result for group in groups.values() for result in group[: top or None]]
-    return shown + fixture_rows(run, top), len(results) - len(shown)
+    shown = _few_of_each_cause(failures, max(top, _FAILED_ROWS)) if top else failures
+    for name, group in groups.items():
+        shown += group[: (top if name == "measured" else min(top, _NAMED)) or None]
+    rows = [row for result in shown for row in (result, *_process_rows(result, top))]
+    return rows + fixture_rows(run, top), len(results) - len(shown)
+
+
+def _few_of_each_cause(failures: list[Result], most: int) -> list[Result]:
+    seen: Counter[object] = Counter()
+    ranked = []
+    for result in failures:
+        causes = [cause.name for cause, _ in own_causes(result.violations)]
+        key = result.status, *causes, *(problem.place for problem in result.problems)
+        ranked.append((seen[key], result))
+        seen[key] += 1
+    few = ranked if len(ranked) <= most else [each for each in ranked if each[0] < TOLD_IN_FULL]
+    kept = {id(result) for _, result in sorted(few, key=lambda each: each[0])[:most]}
+    return [result for result in failures if id(result) in kept]
+
+
+def _process_rows(result: Result, top: int) -> list[Result]:
+    """Its children: those that failed, then the highest."""
+    rows, measured = [], result.measured() if result.processes else None
+    for name, figures in result.processes.items():
+        violations = [each for each in result.violations if each.process == name]
+        entry = entry_of(name, measured, result.baseline) if measured and result.baseline else None
+        over = "over-budget" if any(each.baseline is None for each in violations) else "regressed"
+        row = Result(
+            nodeid=f"{CHILD}{name}",
+            path=None,
+            name=f"{CHILD}{name}",
+            platform=result.platform,
+            peak=figures.peak,
+            unreleased=figures.unreleased,
+            baseline=entry,
+            budgets=result.budgets,
+            status=over if violations else "new" if result.status == "new" else "ok",  # type: ignore[arg-type]
+            outcome=result.outcome if violations else "passed",
+        )
+        rows.append(row)
+    first = sorted(rows, key=lambda row: (row.status in ("ok", "new"), -(row.peak or 0)))
+    kept = {row.name for row in first[: _PROCESS_ROWS if top else None]}
+    return [row for row in rows if row.name in kept]
 
 
 def _has_figures(result: Result) -> bool:
@@ -50,7 +98,7 @@ def cells(result: Result) -> list[str]:
     return [
         format_size(result.peak),
         "-" if baseline is None else format_size(baseline.peak),
-        "-" if baseline is None else _change(result.peak, baseline.peak),
+        "-" if baseline is None else change_text(result.peak, baseline.peak),
         format_size(result.unreleased),
         "-" if budget is None else format_size(budget),
         result.status,
@@ -64,7 +112,7 @@ def doubt(result: Result) -> str | None:
     return None
 
 
-def _change(peak: int | None, baseline: int) -> str:
+def change_text(peak: int | None, baseline: int) -> str:
     if peak is None:
         return "?"
     if peak == baseline:
@@ -77,43 +125,47 @@ def _change(peak: int | None, baseline: int) -> str:
     return f"{percent:+.1f}%" if abs(percent) < 9.95 else f"{percent:+.0f}%"
 
 
-def notes(run: Run, rows: list[Result]) -> list[str]:
-    """Each line that ran out of memory or grew, one example of each kind of note, then the run's own."""
-    by_kind: dict[object, list[str]] = {}
+def notes(run: Run, rows: list[Result]) -> list[tuple[str, str]]:
+    """A test's name, or none, and a text: problems, then tests' notes, then the run's own."""
+    by_kind: dict[object, dict[str, list[str]]] = {}
     in_rows = {(id(result), doubt(result)) for result in rows}
     for result in run.tests:
         for problem in result.problems:
             kind = (problem.status, problem.place) if problem.place else problem.text
-            by_kind.setdefault(kind, []).append(f"{result.name}: {problem_headline(problem)}")
+            by_kind.setdefault(kind, {}).setdefault(problem_headline(problem), []).append(result.name)
     for result in sorted(run.tests, key=lambda result: not _is_failure(result)):
         # Of a test that didn't run to its end, only the reason matters.
         shown = result.notes if result.judged else result.notes[:1]
         for note, note_kind in zip_longest(shown, result.note_kinds[: len(shown)]):
             text = note.partition("\n")[0]
             if (id(result), note) not in in_rows:
-                by_kind.setdefault(note_kind or text, []).append(f"{result.name}: {text}")
-    lines = [f"{first} (and {len(rest)} like it)" if rest else first for first, *rest in by_kind.values()]
-    if len(lines) > _SHOWN_NOTES:
-        lines[_SHOWN_NOTES:] = [
-            f"{len(lines) - _SHOWN_NOTES} more kinds of note are in --gpumem-json's report."
-        ]
-    return lines + _left_behind(run) + run.notes
+                by_kind.setdefault(note_kind or text, {}).setdefault(text, []).append(result.name)
+    # Each kind has a line before any has a second.
+    ranked = [(n, text, names) for texts in by_kind.values() for n, (text, names) in enumerate(texts.items())]
+    kept = sorted((each for each in ranked if each[0] < _NAMED), key=lambda each: each[0])[:_SHOWN_NOTES]
+    lines = [
+        (first, f"{text} (also {len(rest)} other test{'s' * (len(rest) > 1)})" if rest else text)
+        for _, text, (first, *rest) in (each for each in ranked if each in kept)
+    ]
+    if left := sum(len(names) for *_, names in ranked) - sum(len(names) for *_, names in kept):
+        lines.append(("", f"{left:,} more notes are in the JSON and HTML reports."))
+    return lines + [("", text) for text in _left_behind(run) + run.notes]
 
 
 def _left_behind(run: Run) -> list[str]:
     """Who made the level climb from test to test."""
     left = [(each.left_in_all, f"fixture {each.name}", each.leak_sites) for each in fixture_totals(run)]
     for result in run.tests:
-        left.append(
-            ((result.unreleased or 0) - (result.earlier_freed or 0), result.name, result.unreleased_blame)
-        )
+        sites = [site for part in (result, *result.processes.values()) for site in part.unreleased_blame]
+        sites.sort(key=lambda site: -site.size)
+        left.append(((result.unreleased or 0) - (result.earlier_freed or 0), result.name, sites))
     left = sorted((each for each in left if each[0] > 0), key=lambda each: (-each[0], each[1]))
     if (total := sum(size for size, *_ in left)) < _NOTABLE_CLIMB:
         return []
     named = []
     for size, name, sites in left[:_NAMED]:
-        place = next((f" ({site.path}:{at.line})" for site in sites for at in site.lines), "")
-        named.append(f"{format_size(size)} by {name}{place}")
+        place = first_place(sites)
+        named.append(f"{format_size(size)} by {name}{f' ({place})' if place else ''}")
     return [f"{format_size(total)} was left allocated, most of all: {', '.join(named)}."]
 
 
@@ -121,19 +173,22 @@ def conclusion(run: Run, next_step: str | None = None) -> str:
     """The counts, the device, and what to do next."""
     counts: Counter[str] = Counter(result.status for result in run.tests)
     counted = ", ".join(f"{counts[status]} {status}" for status in _URGENCY if counts[status])
-    next_step = "see the notes" if run.failed and counts else next_step or _next_step(counts)
-    return f"{counted or 'no test was measured'} on {run.device or run.platform}; {next_step}"
+    next_step = "see the notes" if run.failed and counts else next_step or _next_step(counts, run)
+    against = f", against {run.against}" if run.against else ""
+    return f"{counted or 'no test was measured'} on {run.device or run.platform}{against}; {next_step}"
 
 
-def _next_step(counts: Counter[str]) -> str:
+def _next_step(counts: Counter[str], run: Run) -> str:
     if counts["out-of-memory"] or counts["growing"]:
         return "see the lines above"
     if counts["over-budget"]:
         return "use less, or raise the budget"
-    if counts["regressed"] or counts["improved"]:
+    if run.against and counts["regressed"]:
+        return "see the lines above"
+    if not run.against and (counts["regressed"] or counts["improved"]):
         return "accept with --gpumem-update"
-    if counts["new"] or counts["no-baseline"]:
+    if not run.against and (counts["new"] or counts["no-baseline"]):
         return "record with --gpumem-update"
-    if counts["unmeasured"]:
+    if counts["unmeasured"] or counts["no-baseline"]:
         return "see the notes"
     return "nothing to do" if counts else "check the selection"

@@ -9,6 +9,7 @@ import msgspec
 
 from pytest_gpumem.errors import GpumemError
 from pytest_gpumem.gate.budgets import parse_tolerance
+from pytest_gpumem.gate.checks import with_growth
 from pytest_gpumem.gate.results import REPORT_FORMAT, Run
 from pytest_gpumem.sizes import format_size
 from pytest_gpumem.text_files import decode, read_at_most, write_atomically
@@ -58,6 +59,13 @@ def read_report(path: Path) -> Run:
         run = msgspec.convert(plain, Run)
         for result in run.tests:
             parse_tolerance(result.tolerance)
+            # Older reports leave it to the reader to work out what grew.
+            result.violations[:] = (
+                each
+                if any(site.before is not None for site in each.sites)
+                else with_growth(each, result.measured(), result.baseline)
+                for each in list(result.violations)
+            )
         run.tests = [each if each.platform else replace(each, platform=run.platform) for each in run.tests]
     except (msgspec.ValidationError, GpumemError, UnicodeError) as error:
         raise GpumemError(f"{path} is damaged: {error}. {_REMEDY}") from None
@@ -79,6 +87,8 @@ def merged(runs: Sequence[Run]) -> Run:
         failed=any(run.failed for run in runs),
         dry_run=each("dry_run") or None,
         values=runs[0].values,
+        world_size=runs[0].world_size,
+        against=each("against") or None,
         threads=runs[0].threads,
         notes=list(dict.fromkeys(note for run in runs for note in run.notes)),
         tests=[result for run in runs for result in run.tests],

@@ -1,5 +1,6 @@
 """The table in the terminal summary."""
 
+from collections import Counter
 from typing import NamedTuple
 
 from tabulate import DataRow, TableFormat, tabulate
@@ -7,9 +8,11 @@ from wcwidth import wcswidth, wrap
 
 from pytest_gpumem.gate.results import Result, Run
 from pytest_gpumem.report import overview
+from pytest_gpumem.report.causes import groups_of
 from pytest_gpumem.report.trace_text import printable
 
 _NARROWEST = 80
+_SHOWN_CAUSES = 6
 
 
 class Line(NamedTuple):
@@ -24,8 +27,9 @@ def summary_lines(run: Run, top: int, width: int = _NARROWEST, next_step: str | 
     lines = _table(results, width) if results else []
     if hidden and results:
         lines.append(Line(f"... and {hidden:,} more (--gpumem-top=0 shows all)"))
-    for note in overview.notes(run, results):
-        lines += [Line(text, "yellow") for text in _wrap(note, width)]
+    lines += _causes(run, width)
+    for name, note in overview.notes(run, results):
+        lines += [Line(text, "yellow") for text in _note(name, note, width)]
     colours = {_colour(result) for result in run.tests} or {"yellow"}
     colours |= {"red"} if run.failed else set()
     colour = next(each for each in ("red", "yellow", "green") if each in colours)
@@ -35,7 +39,30 @@ def summary_lines(run: Run, top: int, width: int = _NARROWEST, next_step: str | 
 
 
 def _wrap(text: str, width: int) -> list[str]:
-    return wrap(printable(text), width, subsequent_indent="  ", break_on_hyphens=False)
+    return wrap(
+        printable(text), width, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False
+    )
+
+
+def _note(name: str, text: str, width: int) -> list[str]:
+    """A test's name stays whole, so that it can be copied."""
+    if not name:
+        return _wrap(text, width)
+    label = f"{printable(name)}:"
+    stand_in = "x" * wcswidth(label)
+    first, *rest = _wrap(f"{stand_in} {text}", width)
+    return [label + first.removeprefix(stand_in), *rest]
+
+
+def _causes(run: Run, width: int) -> list[Line]:
+    groups, lines = groups_of(run), []
+    for group in groups[:_SHOWN_CAUSES]:
+        colour = "red" if any(each.outcome == "failed" for each in group.results) else "yellow"
+        lines += [Line(text, colour, bold=True) for text in _wrap(group.headline, width)]
+        lines += [Line(text) for text in _wrap(f"    {group.source}", width)[:1] if group.source]
+    if len(groups) > _SHOWN_CAUSES:
+        lines.append(Line(f"... and {len(groups) - _SHOWN_CAUSES:,} more causes"))
+    return lines
 
 
 def _table(results: list[Result], width: int) -> list[Line]:
@@ -49,24 +76,36 @@ def _table(results: list[Result], width: int) -> list[Line]:
     room = width - max(map(len, figures)) - 1
     names = [overview.HEADERS[0], *_names(results, room)]
     room = min(room, max(map(wcswidth, names)) + 1)
-    texts = [
-        f"{name}{' ' * (room - wcswidth(name))} {rest}" for name, rest in zip(names, figures, strict=True)
-    ]
-    lines = [Line(texts[0], bold=True)]
-    for text, result in zip(texts[1:], results, strict=True):
-        lines.append(Line(text, _colour(result)))
+
+    def row_of(name: str, rest: str) -> list[str]:
+        return (
+            [name, f"{'':{room}} {rest}"]
+            if wcswidth(name) > room
+            else [f"{name}{'':{room - wcswidth(name)}} {rest}"]
+        )
+
+    lines = [Line(row_of(names[0], figures[0])[0], bold=True)]
+    for name, rest, result in zip(names[1:], figures[1:], results, strict=True):
+        lines += [Line(text, _colour(result)) for text in row_of(name, rest)]
         if doubt := overview.doubt(result):
             lines += [Line(each, "yellow") for each in _wrap(f"  {doubt}", width)]
     return lines
 
 
 def _names(results: list[Result], room: int) -> list[str]:
-    """The longest form in which all fit."""
+    """The longest form in which all fit. One that would then look like another keeps its whole node id."""
     in_file = [f"{(each.path or '').rpartition('/')[2]}::{each.name}".removeprefix("::") for each in results]
-    for form in ([result.nodeid for result in results], in_file):
-        if all(wcswidth(printable(name)) <= room for name in form):
-            return list(map(printable, form))
-    return [_shortened(printable(result.name), room) for result in results]
+    whole = [printable(result.nodeid) for result in results]
+    short = [_shortened(printable(result.name), room) for result in results]
+    forms = (whole, list(map(printable, in_file)), short)
+    names = next(form for form in forms if all(wcswidth(name) <= room for name in form))
+    if len({result.platform for result in results}) > 1:
+        whole = [
+            name if name.startswith(overview.CHILD) else f"{name} ({printable(result.platform)})"
+            for name, result in zip(whole, results, strict=True)
+        ]
+    uses = Counter(names)
+    return [name if uses[name] == 1 else long for name, long in zip(names, whole, strict=True)]
 
 
 def _shortened(name: str, room: int) -> str:

@@ -27,13 +27,15 @@ def test_failures_come_first_and_top_limits_only_the_rest(best):
         @pytest.mark.parametrize("n", [1, 3, 2])
         def test_it(n): block(n * MIB)
     """)
-    header, first, second, more, *last = section(best.gate("--gpumem-top=1"))
+    header, first, second, more, cause, source, *last = section(best.gate("--gpumem-top=1"))
     assert header.split() == ["test", "peak", "baseline", "change", "unreleased", "budget", "status"]
     assert first.split() == ["test_small_failure", "2", "B", "-", "-", "0", "B", "1", "B", "over-budget"]
     assert re.search(r"test_it\[3\] +3.00 MiB", second)
     assert "2 more" in more
+    assert cause == "1 test went over budget by 1 B; most is at test_it.py:4"
+    assert "torch.empty" in source
     assert re.match(r"1 over-budget, 3 new on .*; use less, or raise the budget", last[0])
-    assert len(section(best.gate("--gpumem-top=0"))) == 6
+    assert len(section(best.gate("--gpumem-top=0"))) == 8
 
 
 def test_hundreds_of_unmeasured_tests_do_not_bury_the_rest():
@@ -45,11 +47,12 @@ def test_hundreds_of_unmeasured_tests_do_not_bury_the_rest():
     ]
     run = Run(platform="cpu", torch="", tests=[*tests, result("test_fine", peak=1, notes=["used cuDNN"])])
     lines = [line.text for line in summary_lines(run, 3, 120)]
-    assert "test_fine" in lines[4]
+    assert "test_fine" in lines[1]
     assert lines[5:] == [
         "... and 197 more (--gpumem-top=0 shows all)",
-        "test_0: dry run: failed after reading a value at lib.py:0 (and 199 like it)",
+        *(f"test_{n}: dry run: failed after reading a value at lib.py:{n}" for n in range(3)),
         "test_fine: used cuDNN",
+        "197 more notes are in the JSON and HTML reports.",
         "200 unmeasured, 1 ok on cpu; see the notes",
     ]
 
@@ -72,7 +75,7 @@ def test_any_name_fits_eighty_columns_as_text(name):
         name, status="over-budget", peak=size, unreleased=size, baseline=Entry(1), budgets=Budgets(size)
     )
     lines = [line.text for line in summary_lines(Run(platform="cpu", torch="", tests=[test]), 10)]
-    assert max(map(wcswidth, lines)) <= 80
+    assert all(wcswidth(line) <= 80 or name in line for line in lines)  # outside the table it stays whole
     assert all(line.isprintable() for line in lines)
     assert "[end]" in lines[1]
 

@@ -16,13 +16,14 @@ MAX_BYTES = 32 << 20
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
 _TOP_KEYS: dict[int, tuple[str, ...]] = {1: ("format", "torch", "threads", "tests")}
 _TOP_KEYS[2] = (*_TOP_KEYS[1], "plugin", "card")
+_LINES = ("peak_lines", "unreleased_lines")
 _OPTIONAL_SIZES = ("reserved_peak", "pinned", "garbage")
 _ENTRY_KEYS: dict[int, tuple[str, ...]] = {
     1: ("peak", "unreleased", "unreleased_count", "peak_sites", "unreleased_sites", "regions", "devices")
 }
-_ENTRY_KEYS[2] = (*_ENTRY_KEYS[1], "device_indices", "read_unknown", *_OPTIONAL_SIZES)
+_ENTRY_KEYS[2] = (*_ENTRY_KEYS[1], "device_indices", "read_unknown", *_OPTIONAL_SIZES, *_LINES)
 _PROCESS_KEYS = tuple(key for key in _ENTRY_KEYS[2] if key not in ("regions", "read_unknown"))
-_ENTRY_KEYS[2] += ("fixtures", "processes")
+_ENTRY_KEYS[2] += ("fixtures", "packages", "processes")
 _NOTHING = Field(1, "")
 
 
@@ -100,7 +101,7 @@ def _entry_of(fields: dict[str, Field]) -> Entry:
     result = Entry(
         _size(fields["peak"]), _unless_null(fields, "unreleased"), _unless_null(fields, "unreleased_count")
     )
-    for key in ("peak_sites", "unreleased_sites"):
+    for key in ("peak_sites", "unreleased_sites", *_LINES):
         if key in fields:
             sites = _mapping(fields[key], "`path::function: size`")
             setattr(result, key, {site: _size(size) for site, size in sites.items()})
@@ -125,6 +126,8 @@ def _entry_of(fields: dict[str, Field]) -> Entry:
         result.fixtures[name] = FixtureEntry(_size(sizes["peak"]), held or 0, unreleased, garbage or 0)
     if not _is_null(flag := fields.get("read_unknown", _NOTHING)):
         result.read_unknown = _switch(flag)
+    packages = _mapping(fields.get("packages", _NOTHING), "`name: version`")
+    result.packages = {name: each.value for name, each in packages.items() if isinstance(each.value, str)}
     for name, process in _mapping(fields.get("processes", _NOTHING), "`name: {peak: size}`").items():
         result.processes[name] = _entry_of(_figures(process, _PROCESS_KEYS))
     return result

@@ -17,6 +17,9 @@ from pytest_gpumem.text_files import read_at_most, write_atomically
 
 _NEARLY_A_BASELINE = re.compile(r"(.*?)(?:\.py)?\.ya?ml(?:\.txt)?", re.IGNORECASE | re.DOTALL)
 
+_RANK = re.compile(r"-rank\d+$")
+"""Under a launcher such as torchrun, each rank is a platform of its own."""
+
 Change = Callable[[Result, Entry | None], Entry | None]
 
 
@@ -45,6 +48,12 @@ class Baselines:
         if key not in self._parsed:
             self._parsed[key] = read_baseline(self.contents.get(key, b""), f"{self.folder_name}/{key}")
         return self._parsed[key]
+
+    def file_with(self, platform: str, test_path: str, name: str) -> BaselineFile:
+        """A rank that has no entry of its own yet goes by the one that all ranks used to share."""
+        own = self.file(key_of(platform, test_path))
+        shared = own if name in own.entries else self.file(key_of(_RANK.sub("", platform), test_path))
+        return shared if name in shared.entries else own
 
     def keys(self, platform: str) -> list[str]:
         return [key for key in self.contents if key.startswith(f"{platform}/")]

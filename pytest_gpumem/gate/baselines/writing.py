@@ -8,6 +8,7 @@ from pytest_gpumem.gate.baselines.reading import BaselineFile, Origin, read_base
 from pytest_gpumem.gate.results import Entry
 
 _PLAIN = re.compile(r"[^\W\d][\w/.:\[\]<>=,+-]*(?<!:)")
+_WORD = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _NOT_TEXT_IN_YAML = frozenset({"y", "n", "yes", "no", "on", "off", "true", "false", "null"})
 _LONGEST_SIMPLE_KEY = 1000  # YAML's limit is 1,024
 _QUOTED_OR_COMMENT = re.compile(r""""(?:[^"\\]|\\.)*"|'[^']*'|(?:^|\s)(#.*)""")
@@ -119,6 +120,9 @@ def _format_2_lines(entry: Entry, indent: str) -> list[str]:
         "reserved_peak": entry.reserved_peak,
         "pinned": entry.pinned,
         "garbage": entry.garbage or None,
+        "peak_lines": _in_one_line(entry.peak_lines),
+        "unreleased_lines": _in_one_line(entry.unreleased_lines),
+        "packages": _in_one_line(entry.packages),
     }
     lines = [f"{indent}{key}: {value}" for key, value in values.items() if value is not None]
     lines += [f"{indent}fixtures:"] * bool(entry.fixtures)
@@ -131,6 +135,16 @@ def _format_2_lines(entry: Entry, indent: str) -> list[str]:
         _entry(name, each, indent + "  ").rstrip("\n") for name, each in sorted(entry.processes.items())
     ]
     return lines
+
+
+def _in_one_line(values: Mapping[str, object]) -> str | None:
+    keys = {
+        key: key if _WORD.fullmatch(key) and key.lower() not in _NOT_TEXT_IN_YAML else _quoted(key)
+        for key in values
+    }
+    return (
+        f"{{{', '.join(f'{keys[key]}: {_scalar(values[key])}' for key in sorted(keys))}}}" if values else None
+    )
 
 
 def _number(size: int | None) -> str:

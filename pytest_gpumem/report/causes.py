@@ -1,0 +1,93 @@
+"""A run's failures, grouped by cause."""
+
+from dataclasses import dataclass, field
+
+from pytest_gpumem.gate.causes import Cause, cause_of
+from pytest_gpumem.gate.results import Result, Run, Violation
+from pytest_gpumem.sizes import format_size
+
+TOLD_IN_FULL = 3
+"""Tests of a group that get the whole explanation."""
+
+
+@dataclass
+class Group:
+    cause: Cause
+    is_over_budget: bool
+    """If not, it is over a baseline."""
+    results: list[Result] = field(default_factory=list)
+    violations: list[Violation] = field(default_factory=list)
+    """The largest of each result."""
+
+    @property
+    def headline(self) -> str:
+        """As "200 tests grew by 2.0 MiB at lib.py:11"."""
+        cause, count, fixture = self.cause, len(self.results), self.violations[0].fixture
+        excesses = sorted(map(excess_of, self.violations))
+        by = " to ".join(dict.fromkeys(map(format_size, (excesses[0], excesses[-1]))))
+        tests = f"{count:,} test{'s' * (count > 1)}"
+        if fixture is not None:
+            text = f"fixture {fixture!r} grew by {by}, for {tests}"
+        elif self.is_over_budget:
+            text = f"{tests} went over budget by {by}"
+        else:
+            text = f"{tests} grew by {by}"
+        return f"{text}{where(cause)}"
+
+    @property
+    def source(self) -> str:
+        """The line's text, if the headline names one."""
+        line = self.cause.line
+        return line.source if line and not (self.cause.has_grown and line.before is None) else ""
+
+
+def where(cause: Cause) -> str:
+    if cause.has_grown:
+        return f" {'at' if cause.name == cause.place else 'in'} {cause.name}"
+    return f"; most is at {cause.place}" if cause.place else ""
+
+
+def excess_of(violation: Violation) -> int:
+    return violation.actual - (violation.limit if violation.baseline is None else violation.baseline)
+
+
+def own_causes(violations: list[Violation]) -> list[tuple[Cause, Violation]]:
+    """One test's, largest first. What has no known growth is put down to what has."""
+    causes = [(cause_of(each), each) for each in sorted(violations, key=lambda each: -excess_of(each))]
+    if any(cause.has_grown for cause, _ in causes):
+        causes = [(cause, each) for cause, each in causes if cause.has_grown or each.fixture is not None]
+    first: dict[str, tuple[Cause, Violation]] = {}
+    for cause, each in sorted(causes, key=lambda pair: pair[1].baseline is None):
+        first.setdefault(cause.name, (cause, each))
+    return list(first.values())
+
+
+def groups_of(run: Run) -> list[Group]:
+    """Those with the most tests first."""
+    groups: dict[tuple[str, bool], Group] = {}
+    for result in run.tests:
+        for cause, violation in own_causes(result.violations):
+            is_budget = violation.baseline is None
+            group = groups.setdefault((cause.name, is_budget), Group(cause, is_budget))
+            group.results.append(result)
+            group.violations.append(violation)
+    return sorted(
+        groups.values(), key=lambda each: (-len(each.results), -max(map(excess_of, each.violations)))
+    )
+
+
+class Told:
+    """The tests of one process whose failures had the whole explanation."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._tests: dict[str, list[str]] = {}
+
+    def earlier_test(self, nodeid: str, violations: list[Violation]) -> str | None:
+        """One to refer to, if enough have been told of each of this test's causes."""
+        told = [self._tests.setdefault(cause.name, []) for cause, _ in own_causes(violations)]
+        if told and all(len(tests) >= self._most and nodeid not in tests for tests in told):
+            return told[0][0]
+        for tests in (tests for tests in told if nodeid not in tests):
+            tests.append(nodeid)
+        return None
