@@ -13,6 +13,7 @@ import threading
 import time
 import tokenize
 import warnings
+from collections.abc import Callable
 from functools import lru_cache
 
 collect = gc.collect
@@ -38,6 +39,7 @@ thread_id = threading.get_ident
 
 clock_ns = getattr(time, "clock_gettime_ns", None)
 monotonic = time.monotonic
+time_ns = time.time_ns
 thread_clock = getattr(time, "pthread_getcpuclockid", None)
 
 abspath = os.path.abspath
@@ -49,8 +51,11 @@ getenv = os.environ.get
 open_descriptor = os.open
 open_file = io.FileIO
 open_source = tokenize.open
+putenv = os.putenv
+read_at: Callable[[int, int, int], bytes] = getattr(os, "pread", lambda *_: b"")
 stat = os.stat
 unlink = os.unlink
+unsetenv = os.unsetenv
 
 random_state = random.getstate
 seed = random.seed

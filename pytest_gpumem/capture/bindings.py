@@ -4,13 +4,16 @@
 Patches stay for the life of the process, and pass calls straight on while nothing records.
 """
 
+import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce, wraps
+from functools import partial, reduce, wraps
+from types import MappingProxyType, MethodType
 from typing import Any, Literal, NamedTuple
 
 from pytest_gpumem import stdlib
+from pytest_gpumem_startup import after_import
 
 Part = Literal["always", "cuda", "profiler", "optional"]
 
@@ -57,6 +60,11 @@ class _Calls:
     history_is_on = _name("cuda", "_C._cuda_isHistoryEnabled")
     switch_history = _name("cuda", "_C._cuda_record_memory_history")
     history_front_end = _name("cuda", "cuda.memory._record_memory_history_impl")
+
+    synchronize = _name("cuda", "_C._cuda_synchronize")
+    cudnn_benchmarks = _name("cuda", "_C._get_cudnn_benchmark")
+    make_dropout_state = _name("optional", "_C._VariableFunctions._cudnn_init_dropout_state")
+    uint8 = _name("cuda", "uint8")
 
     clear_workspaces = _name("cuda", "_C._cuda_clearCublasWorkspaces")
     workspace_size = _name("optional", "_C._cuda_getCublasWorkspaceSize")
@@ -106,6 +114,27 @@ PATCHES = {
     "workspace clear": ["torch._C._cuda_clearCublasWorkspaces"],
     "cache emptied": ["torch._C._cuda_emptyCache", "torch._C._accelerator_emptyCache"],
     "graph capture": ["torch.cuda.CUDAGraph.capture_begin"],
+    "graph captured": ["torch.cuda.CUDAGraph.capture_end"],
+    "graph replay": ["torch.cuda.CUDAGraph.replay"],
+    "graph end": ["torch.cuda.CUDAGraph.reset", "torch.cuda.CUDAGraph.__del__"],
+    "pool restored": ["torch._C._cuda_setCheckpointPoolState"],
+    "graph tree run": ["torch._inductor.cudagraph_trees.CUDAGraphTreeManager.run"],
+    "compiling": [
+        "torch._dynamo.convert_frame._compile",
+        "torch._inductor.compile_fx._compile_fx_inner",  # a backward graph is compiled when it first runs
+    ],
+    "compiling a graph": ["torch._inductor.compile_fx.compile_fx"],
+    "compiled code loaded": ["torch._inductor.codecache.PyCodeCache.load_by_key_path"],
+    "autotuning": [
+        "torch._inductor.runtime.triton_heuristics.CachingAutotuner.autotune_to_one_config",
+        "torch._inductor.runtime.triton_heuristics.CachingAutotuner.coordinate_descent_tuning",
+        "torch._inductor.codegen.multi_kernel.MultiKernelCall.benchmark_sub_kernels",
+        "triton.runtime.autotuner.Autotuner._bench",
+    ],
+    "benchmark switch": [
+        "torch._C._set_cudnn_benchmark",
+        "torch.backends.cudnn.CudnnModule.__dict__.benchmark.setter",
+    ],
     "history switch": ["torch._C._cuda_record_memory_history", "torch._C._cuda_record_memory_history_legacy"],
     "caching switch": ["torch._C._cuda_cudaCachingAllocator_enable"],
     "totals reset": [
@@ -122,6 +151,9 @@ PATCHES = {
     "thread start": ["threading.Thread.start"],
 }
 """By the event that they tell us of. One that this torch lacks is left out."""
+
+# These modules take seconds to import, so they are patched when someone else has.
+_IN_SLOW_MODULE = re.compile(r"((?:torch\._dynamo|torch\._inductor|triton)(?:\.[a-z_]+)+)\.(.*)")
 
 
 class MissingCall(Exception):
@@ -155,7 +187,7 @@ def _look_up() -> None:
     import torch
 
     def at(root: object, path: list[str]) -> Any:
-        found = reduce(lambda owner, name: getattr(owner, name, _ABSENT), path, root)
+        found = reduce(_member, path, root)
         if _is_mock(found):  # a first `measure()` inside a test; the next one may fare better
             raise MissingCall(f"torch.{'.'.join(path)} is a mock")
         return found
@@ -171,10 +203,28 @@ def _look_up() -> None:
         calls.numpy_seed, calls.numpy_state = numpy.random.seed, numpy.random.get_state
     roots, patches = {"torch": torch, "threading": threading}, {}
     for event, paths in PATCHES.items():
-        parts = (path.split(".") for path in paths)
+        parts = (path.split(".") for path in paths if not _IN_SLOW_MODULE.match(path))
         patches[event] = [_Patch(at(roots[root], owner), name) for root, *owner, name in parts]
     _patches.update(patches)
     hide_from_compiler(*_not_yet_hidden)
+    for event, paths in PATCHES.items():
+        for module, path in (found.groups() for found in map(_IN_SLOW_MODULE.match, paths) if found):
+            *owner, name = path.split(".")
+            _patches[event].append(patch := _Patch(_ABSENT, name))
+            find = partial(_find_owner, patch, module, owner)
+            if module in stdlib.modules:
+                find()
+            else:
+                after_import(module, find)
+
+
+def _member(owner: object, name: str) -> Any:
+    return owner.get(name, _ABSENT) if isinstance(owner, MappingProxyType) else getattr(owner, name, _ABSENT)
+
+
+def _find_owner(patch: _Patch, module: str, path: list[str]) -> None:
+    patch.owner = reduce(_member, path, stdlib.modules.get(module))
+    _put_in_place(patch)
 
 
 def intercept(event: str, around: Callable[..., Any]) -> None:
@@ -194,6 +244,8 @@ def check_patches() -> None:
 
 def _put_in_place(patch: _Patch) -> None:
     original, around = getattr(patch.owner, patch.name, None), patch.around
+    is_of_class = isinstance(patch.owner, type) and isinstance(original, MethodType)
+    original = getattr(original, "__func__", None) if is_of_class else original
     # A mock doesn't reach torch, and its test will want to find it there.
     if around is None or original is None or original is patch.wrapper or _is_mock(original):
         return
@@ -201,12 +253,15 @@ def _put_in_place(patch: _Patch) -> None:
 
         @wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
             return around(original, *args, **kwargs)
 
         hide_from_compiler(wrapper)
         vars(wrapper)["gpumem_wrapper"] = wrapper
-        setattr(patch.owner, patch.name, wrapper)
-    patch.wrapper = getattr(patch.owner, patch.name)
+        setattr(patch.owner, patch.name, classmethod(wrapper) if is_of_class else wrapper)
+        patch.wrapper = wrapper
+    else:
+        patch.wrapper = original
 
 
 def _is_mock(thing: object) -> bool:

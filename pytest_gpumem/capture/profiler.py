@@ -3,7 +3,7 @@
 import ctypes
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache
 from os import O_WRONLY, devnull
 from pathlib import Path
@@ -15,6 +15,7 @@ from pytest_gpumem.capture.bindings import calls, intercept
 
 _ERRORS_ONLY = 2
 _STDERR = 2
+_KEEP_CUPTI = {"TEARDOWN_CUPTI": "0", "DISABLE_CUPTI_LAZY_REINIT": "1"}
 
 _running: "set[ProfilerSession]" = set()
 _labels: WeakSet[Any] = WeakSet()
@@ -27,14 +28,21 @@ class ProfilerSession:
     """
 
     def __init__(
-        self, folder: str | None, exports: list[bytes], on_displaced: Callable[[], None], *, gpu: bool = False
+        self,
+        folder: str | None,
+        exports: list[bytes],
+        on_displaced: Callable[[], None],
+        *,
+        gpu: bool = False,
+        synchronize: Callable[[], None] = lambda: None,
     ) -> None:
         self._folder = folder
         self._exports = exports
         self._on_displaced = on_displaced
+        self._synchronize = synchronize
         self._activities = {calls.CPU_ACTIVITY}
         if gpu:
-            self._activities |= calls.supported_activities() & {calls.CUDA_ACTIVITY}
+            self._add_gpu()
         # The high-level profiler imports dynamo, and can't leave operators out.
         self._config = calls.ProfilerConfig(
             calls.KINETO, False, True, False, False, False, calls.ExperimentalConfig()
@@ -43,6 +51,19 @@ class ProfilerSession:
         self.running = False
         self._lost_kineto = False
         self.start()
+
+    def _add_gpu(self) -> None:
+        self._activities |= calls.supported_activities() & {calls.CUDA_ACTIVITY}
+
+    def restart_with_gpu(self) -> bool:
+        """False on another thread. Recording kernels from the first would have started CUDA."""
+        if self.thread != stdlib.thread_id():
+            return False
+        if self.running:
+            self.stop()
+            self._add_gpu()
+            self.start()
+        return True
 
     def start(self) -> None:
         for waiting in [each for each in _running if each._lost_kineto and each.thread == self.thread]:
@@ -71,7 +92,10 @@ class ProfilerSession:
             self._on_displaced()
             return None
         _end_open_labels()
-        with _kineto_silenced():
+        if on_gpu := calls.CUDA_ACTIVITY in self._activities:
+            with suppress(RuntimeError):  # a kernel's error is for the test to find
+                self._synchronize()  # or kernels that are still running would be missing
+        with _kineto_silenced(), _cupti_kept() if on_gpu else nullcontext():
             if self._lost_kineto:  # a stop with no trace to end is a segfault
                 calls.prepare_profiler(self._config, self._activities)
                 calls.disable_profiler()
@@ -121,6 +145,24 @@ def _kineto_silenced() -> Iterator[None]:
             undo.callback(stdlib.close, null)
             stdlib.dup2(null, _STDERR)
         yield
+
+
+@contextmanager
+def _cupti_kept() -> Iterator[None]:
+    """CUPTI crashes if it is torn down and started again in a process with CUDA graphs.
+
+    torch's profiler sets these when it knows of graphs. We can't know: a later test may capture one.
+    """
+    for name, value in _KEEP_CUPTI.items():
+        stdlib.putenv(name, value)
+    try:
+        yield
+    finally:
+        for name in _KEEP_CUPTI:
+            if (usual := stdlib.getenv(name)) is None:
+                stdlib.unsetenv(name)
+            else:
+                stdlib.putenv(name, usual)
 
 
 @cache

@@ -1,7 +1,8 @@
 """What every live back end offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 from types import FrameType
@@ -13,6 +14,9 @@ from pytest_gpumem.trace import Frame, Stack, Trace, is_in_library
 
 DeviceKind = Literal["cuda", "cpu"]
 
+Cause = Literal["compiling", "autotuning", "benchmarking", "graph-tree"]
+"""Of allocations that depend on what is cached, in the process or on disk, and so count in no figure."""
+
 MARKER = "gpumem marker "
 """Starts the names of the labels that we leave in the profiler's trace."""
 
@@ -20,6 +24,7 @@ TORCH_ERRORS = (AttributeError, KeyError, RuntimeError, TypeError)
 """How a private call fails in a version of torch that has changed it."""
 
 _serials = count()
+next_serial = _serials.__next__
 
 
 class Mark:
@@ -36,7 +41,7 @@ class Mark:
         return (self.positions or {}).get(device, 0)
 
 
-@dataclass
+@dataclass(eq=False)
 class Stretch:
     begin: Mark
     end: Mark | None = None
@@ -66,6 +71,13 @@ class RecordOptions(NamedTuple):
     """False if it is read while another thread may be using one."""
 
 
+class Replay(NamedTuple):
+    """Of a CUDA graph. Both are serials, as marks have."""
+
+    at: int
+    captured_at: int
+
+
 class Pinned(NamedTuple):
     """Page-locked host memory in use."""
 
@@ -88,6 +100,12 @@ class Recorder(ABC):
         self.workspaces: dict[str, set[int]] = {}
         self.own_events: dict[str, set[int]] = {}
         """What the recorder itself allocated and freed."""
+        self.set_aside: dict[tuple[Cause, str], set[int]] = {}
+        """Allocations, by cause and device."""
+        self.stand_ins: dict[str, set[int]] = {}
+        """Allocations that were never made: each stands for what a run of a graph tree took."""
+        self.replays: list[Replay] = []
+        self._unsorted: list[tuple[Cause, Stretch]] = []
         # Each list is in order of beginning.
         self.collections: list[Stretch] = []
         """Garbage collections that found something."""
@@ -106,6 +124,32 @@ class Recorder(ABC):
         now = next(_serials)
         if self._read():
             self._read_until = now
+            self._sort_out(now)
+
+    @contextmanager
+    def setting_aside(self, cause: Cause) -> Iterator[None]:
+        """What this thread allocates inside, and what torch's own threads do for it."""
+        stretch = Stretch(self.mark())
+        self._unsorted.append((cause, stretch))
+        try:
+            yield
+        finally:
+            stretch.end = self.mark()
+
+    def _sort_out(self, read_until: int) -> None:
+        for entry in [] if self.blind else list(self._unsorted):
+            cause, stretch = entry
+            for device, log in self.trace.memory.items():
+                events = stretch.on(device, len(log.sizes))
+                made = (i for i in range(events.start, min(events.stop, len(log.sizes))) if log.sizes[i] > 0)
+                if found := {index for index in made if not self._is_another_threads(device, index)}:
+                    self.set_aside.setdefault((cause, device), set()).update(found)
+            if stretch.end is not None and stretch.end.serial < read_until:
+                self._unsorted.remove(entry)
+
+    def _is_another_threads(self, device: str, allocation: int) -> bool:
+        """Whether one in a stretch that is set aside is the work of a test's other thread."""
+        return False
 
     def has_read(self, mark: Mark) -> bool:
         return mark.serial < self._read_until

@@ -5,9 +5,10 @@ While allocations are followed, a recording of only frees fills the time between
 
 import os
 from contextlib import suppress
+from functools import cache
 
 from pytest_gpumem import stdlib
-from pytest_gpumem.capture import bindings, profiler
+from pytest_gpumem.capture import bindings, compiling, profiler
 from pytest_gpumem.capture.cpu import threads
 from pytest_gpumem.capture.cpu.recorder import CpuRecorder
 from pytest_gpumem.capture.cuda.allocator import the_allocator
@@ -63,7 +64,20 @@ def _prepare(kind: DeviceKind, options: RecordOptions) -> None:
         profiler.prepare()
     if kind == "cpu":
         threads.count_starts()
+    _watch_compilers()
     bindings.check_patches()
+
+
+@cache
+def _watch_compilers() -> None:
+    compiling.watch(_recorders)
+
+
+def _recorders() -> list[Recorder]:
+    return list(_active.values())
+
+
+bindings.hide_from_compiler(_recorders)
 
 
 def active_kind() -> DeviceKind | None:

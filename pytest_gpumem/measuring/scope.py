@@ -14,6 +14,7 @@ from pytest_gpumem.capture.recorder import Mark, Recorder, Stretch
 from pytest_gpumem.measuring.blame import blame, packages_behind
 from pytest_gpumem.measuring.children import ChildScope
 from pytest_gpumem.measuring.measured import Blame, Figure, Measured
+from pytest_gpumem.measuring.set_aside import notes_on_set_aside, set_aside_in
 from pytest_gpumem.notes import Note
 from pytest_gpumem.sizes import format_size
 from pytest_gpumem.trace import MemoryLog
@@ -83,6 +84,7 @@ class Scope:
                 self._blind = self._blind or _OTHER_THREAD
             self._profiles = {} if self._blind else self._profile_devices()
             self._note_garbage(self._profiles)
+            self._notes += [] if self._blind else notes_on_set_aside(self.recorder, self.begin, self.end)
         return self._profiles
 
     def measured(self, *, with_sites: bool = False) -> Measured:
@@ -164,6 +166,8 @@ class Scope:
         ignored.update(self._ignored_by_site(log, range(begin, end)))
         foreign = self._allocations_in(recorder.foreign, device, log)
         foreign.update(recorder.own_events.get(device, set()).intersection(range(begin, end)))
+        for allocations in set_aside_in(recorder, device, range(begin, end)).values():
+            foreign.update(allocations)
         return Window(begin, end, None, ignored, foreign, recorder.workspaces.get(device, ()))
 
     def _profile_devices(self) -> dict[str, Profile]:

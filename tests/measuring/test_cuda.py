@@ -103,7 +103,6 @@ def test_after_a_graph_is_captured_workspaces_are_never_cleared(cuda):
     """)
     test = cuda.run(fresh=True).expect(passed=2).tests["test_captures"]
     assert test["peak"] < MIB <= test["workspace"]
-    assert "workspaces-by-size" in test["note_kinds"]
 
 
 def test_every_thread_and_stream_counts(cuda):

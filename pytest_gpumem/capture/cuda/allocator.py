@@ -9,7 +9,8 @@ from threading import Lock, RLock
 from typing import Any, NamedTuple, Protocol
 
 from pytest_gpumem import stdlib
-from pytest_gpumem.capture.bindings import calls, intercept
+from pytest_gpumem.capture.bindings import calls, hide_from_compiler, intercept
+from pytest_gpumem.capture.cuda.graphs import GraphListener, Graphs
 from pytest_gpumem.capture.cuda.history import History, Stats
 from pytest_gpumem.capture.cuda.workspaces import Workspaces
 from pytest_gpumem.notes import Note
@@ -34,13 +35,14 @@ class Totals(NamedTuple):
         return self.allocations + self.frees
 
 
-class Listener(Protocol):
+class Listener(GraphListener, Protocol):
     blind: Note | None
 
     def on_cuda_started(self) -> None: ...
     def on_poll(self) -> None: ...
     def on_cache_emptied(self) -> None: ...
-    def around_backward(self, run: Callable[[], Any]) -> Any: ...
+    def on_benchmark_switch(self) -> None: ...
+    def around_backward(self, run: Callable[[], Any], roots: Any) -> Any: ...
     def around_workspace_clear(self, clear: Callable[[], None]) -> None: ...
     def around_history_switch(self, switch: Callable[[], None]) -> None: ...
 
@@ -57,7 +59,7 @@ class Allocator:
         atexit.register(self._exiting.release)
         in_use = self.devices() > 0
         self.workspaces = Workspaces(ran_backward=in_use)
-        self.captured_graph = in_use and _a_graph_exists()
+        self.graphs = Graphs(self._current_listener, cuda_in_use=in_use)
         # For a torch that can't be asked. Versions differ on what any value but 1 means.
         settings = {stdlib.getenv(f"PYTORCH_NO_{name}_MEMORY_CACHING") for name in ("CUDA", "HIP")}
         in_doubt = settings != {None} or (in_use and calls.switch_caching is not None)
@@ -69,11 +71,14 @@ class Allocator:
         intercept("caching switch", self._on_caching_switch)
         intercept("totals reset", self._on_totals_reset)
         intercept("cache emptied", self._on_cache_emptied)
-        intercept("graph capture", self._on_capture)
+        intercept("benchmark switch", self._on_benchmark_switch)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._on_fork)
         if not in_use:
             calls.when_cuda_starts(self._on_cuda_started)
+
+    def _current_listener(self) -> Listener | None:
+        return self.listener
 
     def devices(self) -> int:
         """0 until the allocator has started. Asking it doesn't start it, and no mock changes its answer."""
@@ -136,7 +141,7 @@ class Allocator:
         self.workspaces.ran_backward = True
         if self.listener is None:
             return run(*args, **kwargs)
-        return self.listener.around_backward(partial(run, *args, **kwargs))
+        return self.listener.around_backward(partial(run, *args, **kwargs), args[0] if args else ())
 
     def _on_workspace_clear(self, clear: Callable[[], None]) -> None:
         if self.listener is None:
@@ -168,19 +173,13 @@ class Allocator:
         if self.listener is not None:
             self.listener.on_cache_emptied()
 
-    def _on_capture(self, begin: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        self.captured_graph = True
-        begin(*args, **kwargs)
+    def _on_benchmark_switch(self, switch: Callable[[bool], None], enabled: bool) -> None:
+        switch(enabled)
+        if self.listener is not None:
+            self.listener.on_benchmark_switch()
 
 
-def _a_graph_exists() -> bool:
-    referrers = stdlib.get_referrers(*_with_subclasses(calls.CUDAGraph))
-    return any(issubclass(type(thing), calls.CUDAGraph) for thing in referrers)
-
-
-def _with_subclasses(kind: type) -> list[type]:
-    children: list[type] = kind.__subclasses__()
-    return [kind, *(each for child in children for each in _with_subclasses(child))]
+hide_from_compiler(Allocator._current_listener)
 
 
 @cache

@@ -1,13 +1,21 @@
 """Turn one device's history entries into its log, checked against the allocator's counters."""
 
 from array import array
+from collections import deque
 from collections.abc import Collection
+from contextlib import suppress
 from itertools import accumulate, compress, count, islice
 
+from pytest_gpumem import stdlib
 from pytest_gpumem.capture.cuda.allocator import Totals
 from pytest_gpumem.capture.cuda.history import Entry, Stats
 from pytest_gpumem.capture.cuda.stacks import LazyStacks
-from pytest_gpumem.trace import POOL_SIGNS, Emptying, MemoryLog, OutOfMemory, Reservation, pool_number
+from pytest_gpumem.trace import POOL_SIGNS, Emptying, MemoryLog, OutOfMemory, Reservation, Stack, pool_number
+
+_RNN_FILES = ("torch/nn/modules/rnn.py", "torch\\nn\\modules\\rnn.py")
+_RNN_DEPTH = 4  # a test's modes come in between
+_SMALLEST_DROPOUT_STATE = 1 << 17
+_STAND_IN_ADDRESS, _STAND_IN_POOL = 1, (1 << 63) - 1
 
 
 class DeviceLog:
@@ -33,9 +41,21 @@ class DeviceLog:
             reserved_levels=self._reserved_levels,
         )
         self._checked_for_workspaces = 0
+        self._searched: dict[int, int] = {}
+        self.stand_ins: set[int] = set()
+        self._stand_in_events = 0
+        self._due: deque[tuple[int, int, Stack]] = deque()
+        """Stand-ins to log: how many real events come before each, its size and its stack."""
+        self.by_rnn: list[int] = []
+        """Allocations by torch's recurrent layers that may be cuDNN's dropout state."""
 
     def position(self, totals: Totals) -> int:
-        return totals.events - self._at_start.events
+        return totals.events - self._at_start.events + self._stand_in_events
+
+    def add_stand_in(self, totals: Totals, size: int, stack: Stack) -> None:
+        """Log an allocation that was not made, and its free, as of now."""
+        self._due.append((totals.events, size, stack))
+        self._stand_in_events += 2
 
     def append(self, entries: list[Entry], totals: Totals, overlaps: bool, has_pools: bool) -> bool:
         """Log the entries that the counters say are new. False if the two disagree."""
@@ -59,9 +79,26 @@ class DeviceLog:
             totals.requested,
         ):
             return False
-        for position, entry in others:
-            if position >= old:
-                self._append_other(entry, len(self._sizes) + position - old, position == old and old > 0)
+        later = deque((position - old, entry) for position, entry in others if position >= old)
+        done = 0
+        while True:
+            is_last = not self._due or self._due[0][0] > totals.events
+            until = len(events) if is_last else max(done, self._due[0][0] - logged.events)
+            while later and later[0][0] <= until:
+                position, entry = later.popleft()
+                self._append_other(entry, len(self._sizes) + position - done, position == 0 and old > 0)
+            self._append_events(events[done:until], sizes[done:until], has_pools)
+            if is_last:
+                self._logged = totals
+                return True
+            self._append_stand_in(*self._due.popleft()[1:])
+            done = until
+
+    def _append_events(self, events: list[Entry], sizes: list[int], has_pools: bool) -> None:
+        frames = [e.get("frames", ()) if size > 0 else () for e, size in zip(events, sizes, strict=True)]
+        for index in compress(count(), map(_SMALLEST_DROPOUT_STATE.__le__, sizes)):
+            if any(frame["filename"].endswith(_RNN_FILES) for frame in frames[index][:_RNN_DEPTH]):
+                self.by_rnn.append(len(self._sizes) + index)
         self._streams.extend([event["stream"] for event in events])
         if has_pools:
             pools = enumerate((pool_number(event.get("pool_id")) for event in events), len(self._sizes))
@@ -71,11 +108,18 @@ class DeviceLog:
         self._level += sum(sizes)
         self._addresses.extend([event["addr"] for event in events])
         self._times.extend([event["time_us"] for event in events])
-        self.stacks.extend(
-            [e.get("frames", ()) if size > 0 else () for e, size in zip(events, sizes, strict=True)]
-        )
-        self._logged = totals
-        return True
+        self.stacks.extend(frames)
+
+    def _append_stand_in(self, size: int, stack: Stack) -> None:
+        """It leaves the device's own level as it is."""
+        self.stand_ins.add(len(self._sizes))
+        self.log.graph_pools[len(self._sizes)] = _STAND_IN_POOL
+        self._sizes.extend((size, -size))
+        self._levels.extend([self._level] * 2)
+        self._addresses.extend([_STAND_IN_ADDRESS] * 2)
+        self._streams.extend((0, 0))
+        self._times.extend([self._times[-1] if self._times else stdlib.time_ns() / 1000] * 2)
+        self.stacks.extend((stack, ()))
 
     def _append_other(self, entry: Entry, position: int, maybe_seen: bool) -> None:
         sign = POOL_SIGNS.get(entry["action"])
@@ -104,6 +148,32 @@ class DeviceLog:
             else:
                 live.pop(self._addresses[index], None)
         return list(live.values())
+
+    def new_allocation_at(self, address: int, position: int) -> int | None:
+        """The one that is alive there after `position` events, unless an earlier call has returned it."""
+        begin, end = self._searched.get(address, 0), min(position, len(self._addresses))
+        self._searched[address] = max(begin, end)
+        with suppress(ValueError):
+            index = end - 1 - self._addresses[begin:end][::-1].index(address)
+            return index if self._sizes[index] > 0 else None
+        return None
+
+    def highest_level(self, allocations: set[int], since: int) -> int:
+        """The most that these held, just after one of them that comes from `since` on."""
+        held: dict[int, int] = {}
+        level = highest = 0
+        for index in range(min(allocations, default=0), max(allocations, default=-1) + 1):
+            level -= held.pop(self._addresses[index], 0)
+            if index in allocations:
+                held[self._addresses[index]] = self._sizes[index]
+                level += self._sizes[index]
+                highest = max(highest, level) if index >= since else 0
+        return highest
+
+    def free_of(self, allocation: int) -> int | None:
+        with suppress(ValueError):
+            return self._addresses.index(self._addresses[allocation], allocation + 1)
+        return None
 
     def allocation_of(self, free: int) -> int | None:
         address, addresses = self._addresses[free], self._addresses

@@ -1,15 +1,20 @@
 """One recording of the CUDA allocator."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from pytest_gpumem import stdlib
+from pytest_gpumem.capture import compiling
 from pytest_gpumem.capture.bindings import calls, hide_from_compiler
-from pytest_gpumem.capture.cuda import workspaces
+from pytest_gpumem.capture.cuda import cudnn, workspaces
 from pytest_gpumem.capture.cuda.allocator import lock, the_allocator
 from pytest_gpumem.capture.cuda.device_log import DeviceLog
+from pytest_gpumem.capture.cuda.graphs import NEVER_SEEN
 from pytest_gpumem.capture.cuda.history import Entry
 from pytest_gpumem.capture.cuda.stacks import LazyStacks
+from pytest_gpumem.capture.cuda.workspace_table import workspace_addresses
+from pytest_gpumem.capture.holders.tensors import live_addresses
 from pytest_gpumem.capture.profiler import ProfilerSession
 from pytest_gpumem.capture.recorder import (
     TORCH_ERRORS,
@@ -39,8 +44,10 @@ _START_UNSEEN = Note(
 )
 _BY_SIZE = Note(
     "workspaces-by-size",
-    "approximate: cuBLAS's workspaces could not be cleared, so they were told from tensors by size",
+    "approximate: with this torch, cuBLAS's workspaces were told by size from what autograd holds",
 )
+_GENERATOR_STATE = 8
+_NO_KERNELS = Note("partial-operators", "kernels are missing: CUDA was started on another thread")
 _OWN_PROFILER = Note("partial-operators", "operators are partial: the test ran a profiler of its own")
 
 
@@ -52,6 +59,11 @@ class CudaRecorder(Recorder):
         """In order of index. Empty until CUDA starts."""
         self._backward_calls: list[tuple[Stretch, Stack]] = []
         self._clears: list[Stretch] = []
+        self._sightings: list[tuple[Mark, set[int]]] = []
+        """Of workspaces, by address."""
+        self._capture_starts: list[Stretch] = []
+        self._restorations: list[Stretch] = []
+        self._benchmarks = cudnn.Benchmarks(self.mark)
         self._session: ProfilerSession | None = None
         started = self._allocator.devices() > 0
         if options.operators_folder:
@@ -60,13 +72,19 @@ class CudaRecorder(Recorder):
                 self.profiler_exports,
                 lambda: self.note(_OWN_PROFILER),
                 gpu=options.device_activity and started,
+                synchronize=self._synchronize,
             )
         self.blind = self._allocator.why_no_history()
         self._allocator.listener = self
         if started:
-            self.on_cuda_started()
+            self._start_history()
 
     def on_cuda_started(self) -> None:
+        self._start_history()
+        if self._session and self.options.device_activity and not self._session.restart_with_gpu():
+            self.note(_NO_KERNELS)
+
+    def _start_history(self) -> None:
         try:
             self.blind = self.blind or self._allocator.why_no_history()
             with lock:
@@ -107,9 +125,12 @@ class CudaRecorder(Recorder):
                 self.blind = self.blind or self._allocator.why_no_history()
                 if not self._logs and self._allocator.devices():
                     self.blind = self.blind or _START_UNSEEN
+                has_table = not self.options.only_frees and self.look_for_workspaces()
                 self._read_history()
                 if not self.options.only_frees:
-                    self._identify_workspaces()
+                    self._identify_workspaces(has_table)
+                    self._identify_dropout_states()
+                    self._identify_the_rest()
             except TORCH_ERRORS as error:
                 self.blind = unusable_torch(error)
         return True
@@ -120,13 +141,12 @@ class CudaRecorder(Recorder):
             return []
         allocator = self._allocator
         fetched = allocator.history.fetch(len(self._logs), clear=clear)
+        has_pools = allocator.graphs.any_captured
         for device, log in enumerate(self._logs.values()):
             totals = fetched and allocator.totals(device, fetched.stats[device])
             log.log.settings = allocator.history.settings
             entries = fetched.entries[device] if fetched else []
-            if not (
-                fetched and totals and log.append(entries, totals, fetched.overlaps, allocator.captured_graph)
-            ):
+            if not (fetched and totals and log.append(entries, totals, fetched.overlaps, has_pools)):
                 self.blind = _INTERRUPTED
         return fetched.entries if fetched and not self.blind else []
 
@@ -150,25 +170,46 @@ class CudaRecorder(Recorder):
             limit = f"figures are exact, but only the first {SITE_LIMIT:,} or so allocations have sites"
             self.note(Note("site-limit", limit))
 
-    def _identify_workspaces(self) -> None:
+    def look_for_workspaces(self) -> bool:
+        """False if torch's table of them can't be read."""
+        now, addresses = self.mark(), workspace_addresses()
+        if addresses:
+            self._sightings.append((now, addresses))
+        return addresses is not None
+
+    def _identify_workspaces(self, has_table: bool) -> None:
         if self.blind or not self._logs:
             return
-        # A graph may still point into a workspace.
-        by_size = self._allocator.captured_graph or not self.options.may_clear_workspaces
-        sizes = workspaces.current_sizes() if by_size else workspaces.possible_sizes()
-        suspects = {name: log.take_survivors_sized(sizes) for name, log in self._logs.items()}
-        if any(suspects.values()) and by_size:
-            self.note(_BY_SIZE)
-            for name, found in suspects.items():
-                self.workspaces.setdefault(name, set()).update(found)
-        elif any(suspects.values()):
-            self._clear_and_restore(sizes)
+        while self._sightings:
+            mark, addresses = self._sightings.pop(0)
+            for name, log in self._logs.items():
+                found = (log.new_allocation_at(address, mark.on(name)) for address in addresses)
+                self.workspaces.setdefault(name, set()).update(index for index in found if index is not None)
+        if not has_table:
+            self._sift_survivors()
+        sizes = workspaces.possible_sizes() if self._clears else set()
         while self._clears and not self.blind:
             clear = self._clears.pop()
             for name, log in self._logs.items():
                 frees = (i for i in clear.on(name, 0) if -log.log.sizes[i] in sizes)
                 made_here = (index for index in map(log.allocation_of, frees) if index is not None)
                 self.workspaces.setdefault(name, set()).update(made_here)
+
+    def _sift_survivors(self) -> None:
+        """Those with a workspace's size."""
+        # A graph may still point into a workspace.
+        may_clear = self.options.may_clear_workspaces and not self._allocator.graphs.any_captured
+        sizes = workspaces.possible_sizes() if may_clear else workspaces.current_sizes()
+        suspects = {name: log.take_survivors_sized(sizes) for name, log in self._logs.items()}
+        if any(suspects.values()) and may_clear:
+            self._clear_and_restore(sizes)
+        elif any(suspects.values()):
+            tensors = live_addresses()
+            for name, found in suspects.items():
+                addresses = self._logs[name].log.addresses or ()
+                if unseen := [index for index in found if addresses[index] not in tensors]:
+                    self.workspaces.setdefault(name, set()).update(unseen)
+                    self.note(_BY_SIZE)
 
     def _clear_and_restore(self, sizes: set[int]) -> None:
         ours = Stretch(self.mark())
@@ -186,6 +227,85 @@ class CudaRecorder(Recorder):
             self.own_events.setdefault(name, set()).update(own)
             log.take_survivors_sized(sizes)
 
+    def _identify_dropout_states(self) -> None:
+        for device, (name, log) in enumerate(() if self.blind else self._logs.items()):
+            if cudnn.needs_dropout_state_size(device, log):
+                if self._allocator.graphs.capturing:  # the graph would take in our kernel
+                    continue
+                ours = Stretch(self.mark())
+                size = cudnn.learn_dropout_state_size(device)
+                ours.end = self.mark()
+                self._read_history()
+                own = () if self.blind else (i for i in ours.on(name, 0) if abs(log.log.sizes[i]) == size)
+                self.own_events.setdefault(name, set()).update(own)
+            self.workspaces.setdefault(name, set()).update(cudnn.take_dropout_states(device, log))
+
+    def _identify_the_rest(self) -> None:
+        for name, log in () if self.blind else self._logs.items():
+            sizes = log.log.sizes
+            self.stand_ins[name] = log.stand_ins
+            if scratch := self._benchmarks.new_scratch(name, log):
+                self.set_aside.setdefault(("benchmarking", name), set()).update(scratch)
+            for stretch in self._capture_starts:
+                made = (i for i in stretch.on(name, 0) if i < len(sizes) and sizes[i] == _GENERATOR_STATE)
+                self.workspaces.setdefault(name, set()).update(made)
+            # Restoring a pool allocates each of its blocks, and then frees those that were free.
+            for events in (stretch.on(name, 0) for stretch in self._restorations):
+                frees = (index for index in events if index < len(sizes) and sizes[index] < 0)
+                blocks = set(events).intersection(map(log.allocation_of, frees))
+                self.own_events.setdefault(name, set()).update(blocks)
+        self._capture_starts.clear()
+        self._restorations.clear()
+
+    def _is_another_threads(self, device: str, allocation: int) -> bool:
+        stack = self._logs[device].stacks.as_recorded(allocation)
+        is_ours = any(frame.file == compiling.__file__ for frame in stack)
+        return not is_ours and any(self.options.is_users(frame.file) for frame in stack)
+
+    def starting_capture(self) -> AbstractContextManager[None]:
+        return self._stretch_in(self._capture_starts)
+
+    def restoring_pool(self) -> AbstractContextManager[None]:
+        return self._stretch_in(self._restorations)
+
+    @contextmanager
+    def _stretch_in(self, stretches: list[Stretch]) -> Iterator[None]:
+        begin = self.mark()
+        yield
+        stretches.append(Stretch(begin, self.mark()))
+
+    def around_tree_run(self, run: Callable[[], Any], device: int, size: int | None) -> tuple[Any, int]:
+        """Also gives what it took. That is measured if `size` is None, as for a function's first run."""
+        __tracebackhide__ = True
+        name, begin = f"cuda:{device}", self.mark()
+        result = compiling.run_aside("graph-tree", [self], run)
+        if size is None:
+            self.read()
+            size = NEVER_SEEN if self.blind or self.options.only_frees else self._tree_peak(name, begin)
+        if size > 0 and not self.blind:
+            stack = users_stack(stdlib.get_frame(), self.options.is_users, runs_library)
+            with lock:
+                self._logs[name].add_stand_in(self._allocator.totals(device), size, stack)
+        return result, size
+
+    def _tree_peak(self, device: str, since: Mark) -> int:
+        """With what earlier graphs gave and is still alive, as the backward pass's inputs are."""
+        others = [
+            found for (cause, on), found in self.set_aside.items() if cause != "graph-tree" and on == device
+        ]
+        others += (each.get(device, set()) for each in (self.workspaces, self.own_events))
+        counted = self.set_aside.get(("graph-tree", device), set()).difference(*others)
+        return self._logs[device].highest_level(counted, since.on(device))
+
+    def _synchronize(self) -> None:
+        """The devices that were used. On another, that would make a context."""
+        if self._allocator.graphs.capturing:
+            return
+        for device in range(self._allocator.devices()):
+            if calls.memory_stats(device)["reserved_bytes"]["all"]["current"]:
+                with workspaces.on_the_default_stream(device):
+                    calls.synchronize()
+
     def pinned(self) -> Pinned | None:
         if calls.pinned_stats is None:
             return None
@@ -195,24 +315,27 @@ class CudaRecorder(Recorder):
         return used and Pinned(used["current"], used["peak"], used["allocated"])
 
     def workspace_size(self) -> int | None:
-        return max(workspaces.current_sizes(), default=0) if self._allocator.devices() else 0
+        return workspaces.size_for_a_thread() if self._allocator.devices() else 0
 
     def empty_cache(self) -> None:
         calls.empty_cache()
 
     def on_cache_emptied(self) -> None:
         now = self.mark()
-        for name, log in self._logs.items():
+        for name, log in () if compiling.is_aside() else self._logs.items():
             log.log.emptyings.append(Emptying(now.on(name)))
 
-    def around_backward(self, run: Callable[[], Any]) -> Any:
+    def on_benchmark_switch(self) -> None:
+        self._benchmarks.on_switch()
+
+    def around_backward(self, run: Callable[[], Any], roots: Any) -> Any:
         stack = users_stack(stdlib.get_frame(1), self.options.is_users, runs_library)
-        if not stack:
-            return run()
         stretch = Stretch(self.mark())
-        self._backward_calls.append((stretch, stack))
+        if stack:
+            self._backward_calls.append((stretch, stack))
         try:
-            return run()
+            with self._benchmarks.watching_backward(roots) if self._benchmarks.is_on else nullcontext():
+                return run()
         finally:
             stretch.end = self.mark()
 
@@ -250,5 +373,8 @@ hide_from_compiler(
     CudaRecorder.on_cache_emptied,
     CudaRecorder.mark,
     CudaRecorder.around_backward,
+    CudaRecorder.on_benchmark_switch,
+    CudaRecorder.look_for_workspaces,
+    CudaRecorder._stretch_in,
     CudaRecorder.around_workspace_clear,
 )

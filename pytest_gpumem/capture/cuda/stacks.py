@@ -4,8 +4,9 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
+from pytest_gpumem.capture.origins import origin_of
 from pytest_gpumem.capture.recorder import Stretch
-from pytest_gpumem.trace import Frame, Stack
+from pytest_gpumem.trace import Frame, Stack, is_generated
 
 RawFrames = list[dict[str, Any]]
 
@@ -45,10 +46,14 @@ class LazyStacks(Sequence[Stack]):
     def __getitem__(self, index: int | slice) -> Stack | Sequence[Stack]:
         if isinstance(index, slice):
             return [self[one] for one in range(len(self))[index]]
-        stack = self.convert(self._items[index])
+        stack = self.as_recorded(index)
         if not self._backward_calls or any(self._is_users(frame.file) for frame in stack):
             return stack
         return stack + self._enclosing_backward(index)
+
+    def as_recorded(self, index: int) -> Stack:
+        """With only the frames of the thread that allocated."""
+        return self.convert(self._items[index])
 
     def convert(self, frames: RawFrames | Stack) -> Stack:
         if isinstance(frames, tuple):
@@ -57,7 +62,9 @@ class LazyStacks(Sequence[Stack]):
         if key not in self._by_frame_ids:
             python = (f for f in frames if f["filename"] and not f["filename"].endswith(_NATIVE))
             stack = tuple(Frame(frame["filename"], frame["line"], frame["name"]) for frame in python)
-            self._by_frame_ids[key] = self._interned.setdefault(stack, stack), frames
+            if stack not in self._interned:
+                self._interned[stack] = _with_origin(stack)
+            self._by_frame_ids[key] = self._interned[stack], frames
         return self._by_frame_ids[key][0]
 
     def _enclosing_backward(self, index: int) -> Stack:
@@ -68,3 +75,11 @@ class LazyStacks(Sequence[Stack]):
             if index in stretch.on(self._device, len(self)):
                 return stack
         return ()
+
+
+def _with_origin(stack: Stack) -> Stack:
+    """Put the source that generated code came from just inside it."""
+    for depth, frame in enumerate(stack):
+        if is_generated(frame.file) and (origin := origin_of(frame)):
+            return stack[:depth] + origin + stack[depth:]
+    return stack

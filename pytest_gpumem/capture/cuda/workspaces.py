@@ -1,6 +1,7 @@
 """cuBLAS's lasting workspaces: what size they may have, and putting them back after a clear.
 
-A user's tensor can have a workspace's size, so only clearing them tells the two apart.
+A user's tensor can have a workspace's size. Where torch's table of them can't be read, only clearing them
+tells the two apart.
 """
 
 import re
@@ -15,7 +16,7 @@ from pytest_gpumem.capture.bindings import calls
 _MIB = 1 << 20
 _DEFAULT, _FROM_SM90, _LT = 8_519_680, 32 * _MIB, _MIB
 _DETERMINISTIC = (32 * _MIB, 128 << 10)  # :4096:8 and :16:8, which tests set and unset
-_ROCM = (32 * _MIB, 76 * _MIB, 128 * _MIB)
+_ROCM, _FROM_GFX94, _ROCM_LT = 32 * _MIB, 128 * _MIB, 76 * _MIB
 _SIZE_AND_COUNT = re.compile(r":(\d+):(\d+)")
 _DEFAULT_STREAM = 0
 
@@ -30,25 +31,38 @@ def possible_sizes() -> set[int]:
 
 def current_sizes() -> set[int]:
     """The sizes that a workspace made now may have."""
-    if calls.workspace_size and calls.lt_workspace_size:
-        return {calls.workspace_size(), calls.lt_workspace_size()} - {0}
-    sizes = set()
-    for library in ("CUBLAS", "HIPBLAS", "ROCBLAS"):
-        parts = _SIZE_AND_COUNT.findall(stdlib.getenv(f"{library}_WORKSPACE_CONFIG", ""))
-        sizes.add(sum(int(size) * int(count) for size, count in parts) << 10)
-    if not any(sizes):
-        sizes.update(_ROCM if calls.hip_version else _default_sizes())
-    for library in ("CUBLASLT", "HIPBLASLT"):
-        setting = stdlib.getenv(f"{library}_WORKSPACE_SIZE", "")
-        sizes.add(int(setting) << 10 if setting.isdecimal() else _LT)
-    return sizes - {0}
+    return {*_blas_sizes(), _lt_size()} - {0}
 
 
-def _default_sizes() -> list[int]:
-    """After sm90, it depends on the version of torch."""
+def size_for_a_thread() -> int:
+    """On ROCm, hipBLASLt always has one of its own."""
+    return max(_blas_sizes()) + _lt_size() if calls.hip_version else max(current_sizes(), default=0)
+
+
+def _blas_sizes() -> list[int]:
+    if calls.workspace_size:
+        return [calls.workspace_size()]
+    for library in ("CUBLAS", "HIPBLAS", "ROCBLAS") if calls.hip_version else ("CUBLAS",):
+        if parts := _SIZE_AND_COUNT.findall(stdlib.getenv(f"{library}_WORKSPACE_CONFIG", "")):
+            return [sum(int(size) * int(count) for size, count in parts) << 10]
     properties = calls.cuda_attributes.get("_get_device_properties")
-    major = properties(calls.current_device()).major if properties else 10
-    return [_DEFAULT] if major < 9 else [_FROM_SM90] if major == 9 else [_DEFAULT, _FROM_SM90]
+    if properties is None:
+        return [_ROCM, _FROM_GFX94] if calls.hip_version else [_DEFAULT, _FROM_SM90]
+    card = properties(calls.current_device())
+    if calls.hip_version:
+        return [_FROM_GFX94 if card.gcnArchName.startswith(("gfx94", "gfx95")) else _ROCM]
+    if card.major > 9 and calls.version >= "2.12":  # about then, Blackwell got Hopper's
+        return [_DEFAULT, _FROM_SM90]
+    return [_FROM_SM90 if card.major == 9 else _DEFAULT]
+
+
+def _lt_size() -> int:
+    if calls.lt_workspace_size:
+        return int(calls.lt_workspace_size())
+    for library in ("CUBLASLT", "HIPBLASLT") if calls.hip_version else ("CUBLASLT",):
+        if (setting := stdlib.getenv(f"{library}_WORKSPACE_SIZE", "")).isdecimal():
+            return int(setting) << 10
+    return _ROCM_LT if calls.hip_version else _LT
 
 
 class Workspaces:
@@ -63,7 +77,7 @@ class Workspaces:
     def restore(self, device: int, cleared: Iterable[tuple[int, int]]) -> None:
         """`cleared` has each one's stream and size."""
         missing = Counter(cleared)
-        with suppress(RuntimeError), _on_the_default_stream(device):
+        with suppress(RuntimeError), on_the_default_stream(device):
             _make_for_this_thread(device, missing)
             if self.ran_backward and _wanted(missing):
                 root = calls.transpose(_floats(device, 7, 7, requires_grad=True))
@@ -104,7 +118,7 @@ def _floats(device: int, *shape: int, requires_grad: bool = False) -> Any:
 
 
 @contextmanager
-def _on_the_default_stream(device: int) -> Iterator[None]:
+def on_the_default_stream(device: int) -> Iterator[None]:
     """And under none of the test's modes."""
     usual_device, usual_stream = calls.exchange_device(device), calls.current_stream(device)
     try:

@@ -1,0 +1,67 @@
+"""Set aside what compilers and autotuners allocate: it depends on their caches, and not on the test."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import partial
+from threading import local
+from typing import Any
+
+from pytest_gpumem.capture import origins
+from pytest_gpumem.capture.bindings import hide_from_compiler, intercept
+from pytest_gpumem.capture.recorder import Cause, Recorder
+
+
+class _ThisThread(local):
+    causes: tuple[Cause, ...] = ()
+    """Of the calls that it is in, outermost first."""
+
+
+_this_thread = _ThisThread()
+
+
+def watch(recorders: Callable[[], Iterable[Recorder]]) -> None:
+    def on_compiling(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return run_aside("compiling", recorders(), partial(run, *args, **kwargs))
+
+    def on_graph(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        with origins.compiling(args[0] if args else None):
+            return on_compiling(run, *args, **kwargs)
+
+    def on_autotuning(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return run_aside("autotuning", recorders(), partial(run, *args, **kwargs))
+
+    intercept("compiling", on_compiling)
+    intercept("compiling a graph", on_graph)
+    intercept("compiled code loaded", origins.on_load)
+    intercept("autotuning", on_autotuning)
+
+
+def run_aside(cause: Cause, recorders: Iterable[Recorder], run: Callable[[], Any]) -> Any:
+    """Its frame on a stack tells this thread's allocations from those of the test's others."""
+    __tracebackhide__ = True
+    if is_compiling():
+        return run()
+    outer = _this_thread.causes
+    _this_thread.causes = (*outer, cause)
+    try:
+        with ExitStack() as stretches:
+            for recorder in recorders:
+                stretches.enter_context(recorder.setting_aside(cause))
+            return run()
+    finally:
+        _this_thread.causes = outer
+
+
+def is_compiling() -> bool:
+    """Or autotuning, on this thread."""
+    return "compiling" in _this_thread.causes or "autotuning" in _this_thread.causes
+
+
+def is_aside() -> bool:
+    return bool(_this_thread.causes)
+
+
+hide_from_compiler(run_aside, is_compiling, is_aside)
