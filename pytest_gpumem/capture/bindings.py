@@ -84,6 +84,10 @@ class _Calls:
     no_autocast = _name("cuda", "_C._DisableAutocast")
     no_dispatch_modes = _name("cuda", "_C._DisableTorchDispatch")
 
+    grad_is_on = _name("cuda", "_C.is_grad_enabled")
+    process_groups = _name("optional", "distributed.distributed_c10d._world")
+    ProcessGroupNCCL = _name("optional", "_C._distributed_c10d.ProcessGroupNCCL")
+
     prepare_profiler = _name("profiler", "_C._autograd._prepare_profiler")
     enable_profiler = _name("profiler", "_C._autograd._enable_profiler")
     disable_profiler = _name("profiler", "_C._autograd._disable_profiler")
@@ -113,6 +117,7 @@ PATCHES = {
     "backward": ["torch.autograd._engine_run_backward"],
     "workspace clear": ["torch._C._cuda_clearCublasWorkspaces"],
     "cache emptied": ["torch._C._cuda_emptyCache", "torch._C._accelerator_emptyCache"],
+    "DDP forward": ["torch.nn.parallel.distributed.Join.notify_join_context"],
     "graph capture": ["torch.cuda.CUDAGraph.capture_begin"],
     "graph captured": ["torch.cuda.CUDAGraph.capture_end"],
     "graph replay": ["torch.cuda.CUDAGraph.replay"],

@@ -176,6 +176,9 @@ class Recorder(ABC):
     def empty_cache(self) -> None:  # noqa: B027 (only CUDA has one)
         pass
 
+    def release_finished(self) -> None:  # noqa: B027 (only CUDA has any)
+        """Free the tensors that torch keeps for work that has ended."""
+
     def note(self, note: Note) -> None:
         if note not in self.notes:
             self.notes.append(note)

@@ -128,6 +128,9 @@ class Scope:
     def settle(self, let_go: Callable[[], None] = lambda: None) -> None:
         """Let later frees count against `unreleased`."""
         release_step_by_step(self.has_survivors, self._catch_up, let_go)
+        if self.has_survivors():
+            self.recorder.release_finished()
+            self._catch_up()
         if self.recorder.misses_frees and self.has_survivors():
             self._doubt_survivors()
         if self.children is not None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from pytest_gpumem import stdlib
 from pytest_gpumem.capture.bindings import calls, hide_from_compiler, intercept
+from pytest_gpumem.capture.cuda import collectives
 from pytest_gpumem.capture.cuda.graphs import GraphListener, Graphs
 from pytest_gpumem.capture.cuda.history import History, Stats
 from pytest_gpumem.capture.cuda.workspaces import Workspaces
@@ -70,6 +71,7 @@ class Allocator:
         intercept("history switch", self._on_history_switch)
         intercept("caching switch", self._on_caching_switch)
         intercept("totals reset", self._on_totals_reset)
+        intercept("DDP forward", self._on_ddp_forward)
         intercept("cache emptied", self._on_cache_emptied)
         intercept("benchmark switch", self._on_benchmark_switch)
         if hasattr(os, "register_at_fork"):
@@ -172,6 +174,11 @@ class Allocator:
         empty()
         if self.listener is not None:
             self.listener.on_cache_emptied()
+
+    def _on_ddp_forward(self, original: Callable[..., Any], joinable: Any) -> Any:
+        if self.listener is not None:
+            collectives.before_forward(joinable)
+        return original(joinable)
 
     def _on_benchmark_switch(self, switch: Callable[[bool], None], enabled: bool) -> None:
         switch(enabled)

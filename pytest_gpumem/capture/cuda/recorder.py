@@ -7,7 +7,7 @@ from typing import Any
 from pytest_gpumem import stdlib
 from pytest_gpumem.capture import compiling
 from pytest_gpumem.capture.bindings import calls, hide_from_compiler
-from pytest_gpumem.capture.cuda import cudnn, workspaces
+from pytest_gpumem.capture.cuda import collectives, cudnn, workspaces
 from pytest_gpumem.capture.cuda.allocator import lock, the_allocator
 from pytest_gpumem.capture.cuda.device_log import DeviceLog
 from pytest_gpumem.capture.cuda.graphs import NEVER_SEEN
@@ -319,6 +319,9 @@ class CudaRecorder(Recorder):
 
     def empty_cache(self) -> None:
         calls.empty_cache()
+
+    def release_finished(self) -> None:
+        collectives.release_finished()
 
     def on_cache_emptied(self) -> None:
         now = self.mark()
