@@ -1,6 +1,6 @@
 """Check `pytest-gpumem show --json` against a folder of real traces and their `expected.json`.
 
-Usage: python .ci/check_traces.py [FOLDER]. Without the folder, there is nothing to check.
+Usage: python .ci/check_traces.py FOLDER
 """
 
 import contextlib
@@ -11,7 +11,6 @@ from pathlib import Path
 
 from pytest_gpumem.cli import main
 
-DEFAULT_FOLDER = Path(__file__).resolve().parents[2] / "shared" / "traces"
 TIME_TOLERANCE_US = 0.1  # the expected times are rounded to one decimal
 
 
@@ -37,10 +36,10 @@ def mismatches(path: Path, expected: dict) -> list[str]:
 
 
 def check_folder(folder: Path) -> int:
-    if not (folder / "expected.json").exists():
-        print(f"Skipped: {folder} has no expected.json.")
-        return 0
-    answers = json.loads((folder / "expected.json").read_text())
+    file = folder / "expected.json"
+    if not (answers := file.exists() and json.loads(file.read_text())):
+        print(f"Nothing was checked: {file} is missing or empty.", file=sys.stderr)
+        return 1
     failed = 0
     for name, expected in answers.items():
         found = mismatches(folder / name, expected)
@@ -52,4 +51,4 @@ def check_folder(folder: Path) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(check_folder(Path(sys.argv[1]) if len(sys.argv) > 1 else DEFAULT_FOLDER))
+    sys.exit(check_folder(Path(sys.argv[1])) if len(sys.argv) == 2 else __doc__)
