@@ -29,6 +29,7 @@ SURROUNDINGS = {
     "README.md": "import pytest, torch\ndef train_step(): torch.ones(1, device=DEVICE)\n{}",
     "docs/adopting.md": "{}",
     "docs/fitting.md": "{}",
+    "docs/processes.md": "{}",
     "docs/reference.md": "{}\ndef test_it(): assert result.notes == []",
     "docs/dry-run.md": DISTRIBUTED,
     "docs/recorded-traces.md": "import subprocess, sys, pytest_gpumem\n{}",
@@ -50,7 +51,7 @@ def test_every_page_with_python_is_run():
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=[pytest.mark.cuda] * ("-" in page or "fitting" in page))
+        pytest.param(page, marks=[pytest.mark.cuda] * (bool(re.search("-|fitting|processes", page))))
         for page in SURROUNDINGS
     ],
 )
@@ -74,15 +75,18 @@ def test_the_settings_and_the_baseline_are_read(best):
 
 @pytest.mark.cuda
 def test_the_ci_jobs_commands_write_their_artifacts(cuda):
-    github, gitlab = map(yaml.safe_load, blocks("docs/ci.md", "yaml"))
+    github, comment, gitlab = map(yaml.safe_load, blocks("docs/ci.md", "yaml"))
     cuda.write("@pytest.mark.gpumem(max_peak=1)\ndef test_it(): block(1)")
-    for command in (github["jobs"]["gpumem"]["steps"][4]["run"], gitlab["gpumem"]["script"][1]):
+    commands = github["jobs"]["gpumem"]["steps"][4]["run"], gitlab["gpumem"]["script"][1], comment[0]["run"]
+    for command in commands:
         arguments = shlex.split(command.replace("$GITHUB_STEP_SUMMARY", "summary.md"))[1:]
         # This process has its GPU already.
         cuda.run(*(each for each in arguments if "dry-run" not in each), report=False).expect(passed=1)
-        for name in gitlab["gpumem"]["artifacts"]["paths"]:
+        for name in gitlab["gpumem"]["artifacts"]["paths"] if "--gpumem-json" in command else ():
             (cuda.path / name).unlink()
     assert all((cuda.path / name).exists() for name in ("summary.md", "junit.xml"))
+    posting = shlex.split(comment[1]["run"])
+    assert (cuda.path / posting[posting.index("--body-file") + 1]).read_text("utf-8").startswith("### gpumem")
 
 
 @pytest.mark.parametrize(("plant", "shown_in"), [("regression", "README.md"), ("leak", "docs/failures.md")])
