@@ -39,7 +39,12 @@ def peak_of_a_child(source, folder):
     (packages / "torch.pth").write_text(sysconfig.get_path("purelib"))
     (folder / "test_install.py").write_text(TESTS)
     run(folder / "env/bin/pytest-gpumem", "--version", cwd=folder)
-    options = ["--gpumem-dry-run=h100", "--gpumem-strict", "--gpumem-max-peak=6M", "--gpumem-json=report.json"]
+    options = [
+        "--gpumem-dry-run=h100",
+        "--gpumem-strict",
+        "--gpumem-max-peak=6M",
+        "--gpumem-json=report.json",
+    ]
     run(python, "-m", "pytest", "-q", "test_install.py", *options, cwd=folder)
     (test,) = json.loads((folder / "report.json").read_text())["tests"]
     return test["processes"]["python"]["peak"]

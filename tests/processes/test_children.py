@@ -212,7 +212,8 @@ def test_a_python_that_never_starts_cuda_imports_one_module(cpu):
             assert os.stat(os.environ["GPUMEM_CHILDREN"]).st_mode & 0o077 == 0
             listing = [sys.executable, "-c", "import sys; print(*sys.modules)"]
             plain = {name: value for name, value in os.environ.items() if name != "GPUMEM_CHILDREN"}
-            modules = [set(subprocess.check_output(listing, env=env, text=True).split()) for env in (None, plain)]
+            outputs = [subprocess.check_output(listing, env=env, text=True) for env in (None, plain)]
+            modules = [set(output.split()) for output in outputs]
             assert modules[0] - modules[1] <= {"pytest_gpumem_startup", "atexit"}
             assert "pytest_gpumem_startup" in modules[0]
     """)
