@@ -17,7 +17,7 @@ TESTS = """
 import subprocess, sys
 import pytest_gpumem
 
-CHILD = "import torch; n = torch.ones(5, device='cuda').sum().item(); torch.empty(int(n) << 18, device='cuda')"
+CHILD = "import torch; torch.empty(int(torch.ones(5, device='cuda').sum()) << 18, device='cuda')"
 
 def test_child():
     assert pytest_gpumem.__file__.startswith(sys.prefix)
