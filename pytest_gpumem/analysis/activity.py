@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from pytest_gpumem.analysis.calltree import CallTree
 from pytest_gpumem.trace import Activity, Trace
 
 
@@ -33,6 +34,16 @@ def gpu_time_by_device(trace: Trace) -> dict[str, GpuTime]:
         memory, _ = _covered_and_gaps(work for work in activities if work.kind != "kernel")
         times[device] = GpuTime(busy, memory, idle)
     return times
+
+
+def durations_by_path(trace: Trace) -> dict[tuple[str, tuple[str, ...]], list[float]]:
+    """Of each device's kernels, copies and sets, by the path of calls that ends in them."""
+    durations: dict[tuple[str, tuple[str, ...]], list[float]] = {}
+    if trace.activities:
+        tree = CallTree(trace)
+        for work in trace.activities:
+            durations.setdefault((work.device, tree.path_to_activity(work)), []).append(work.end - work.start)
+    return durations
 
 
 def _covered_and_gaps(activities: Iterable[Activity]) -> tuple[float, float]:

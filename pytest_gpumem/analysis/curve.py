@@ -17,7 +17,7 @@ UNPAIRED = "(rise above the start)"
 def thinned_curve(profile: Profile, name_of: Callable[[int], str], buckets: int, zero: float) -> Curve:
     """At most about three points for each bucket. `name_of` gives an allocation's layer."""
     log, begin, end = profile.log, profile.begin, profile.end
-    own, device = _own_levels(profile), _device_levels(profile)
+    own, device = own_levels(profile), _device_levels(profile)
     # A position's time is that of its last event, and position 0 has the first event's.
     times = None if log.times is None or begin == end else [log.times[begin], *log.times[begin:end]]
     positions = _positions(own, device, times, buckets)
@@ -34,7 +34,8 @@ def thinned_curve(profile: Profile, name_of: Callable[[int], str], buckets: int,
     )
 
 
-def _own_levels(profile: Profile) -> list[int]:
+def own_levels(profile: Profile) -> list[int]:
+    """What the counted allocations hold at each position."""
     sizes, begin, end = profile.log.sizes, profile.begin, profile.end
     if profile.pairing is None:
         return list(accumulate(sizes[begin:end], initial=0))

@@ -1,6 +1,6 @@
 """Boil a trace down to one test's picture, of a bounded size however long the test."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields
 from heapq import nlargest
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from pytest_gpumem.analysis.activity import gpu_time_by_device
+from pytest_gpumem.analysis.activity import durations_by_path, gpu_time_by_device
 from pytest_gpumem.analysis.attribution import Calls
 from pytest_gpumem.analysis.calltree import origin
 from pytest_gpumem.analysis.curve import OTHERS, thinned_curve
@@ -19,7 +19,9 @@ from pytest_gpumem.analysis.picture import (
     Block,
     DevicePicture,
     EventSlice,
+    GpuWork,
     Operators,
+    PathShare,
     Picture,
     PictureRegion,
     PictureShare,
@@ -72,8 +74,17 @@ def describe(
         picture.regions = [_region(profile, *region, zero) for region in longest]
         picture.regions.sort(key=lambda region: (region.begin, -region.end))
     gpu_time = {device: time._asdict() for device, time in gpu_time_by_device(trace).items()}
-    plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(Picture(devices, gpu_time)))
+    work = _gpu_work(trace, limits.shares)
+    plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(Picture(devices, gpu_time, work)))
     return plain
+
+
+def _gpu_work(trace: Trace, limit: int) -> list[GpuWork]:
+    longest = nlargest(limit, durations_by_path(trace).items(), key=lambda item: sum(item[1]))
+    return [
+        GpuWork(device, _short(path[-1]), _short(_joined(path[:-1])), len(times), round(sum(times), 3))
+        for (device, path), times in longest
+    ]
 
 
 def _picture(
@@ -140,12 +151,18 @@ def _operators(profile: Profile, calls: Calls, limits: PictureSize, zero: float)
     log, begin, count = profile.log, profile.begin, profile.end - profile.begin
     edges = sorted({begin + count * part // limits.slices for part in range(limits.slices + 1)})
     windows = [range(left, right) for left, right in pairwise(edges)]
-    totals = OperatorTotals(log, calls, profile.pairing, profile.left_out)
+    totals = OperatorTotals(profile, calls)
     tables = [totals.table(window) for window in windows]
     traffic: Counter[str] = Counter()
+    held: Counter[str] = Counter()
     for row in (row for table in tables for row in table):
         traffic[row.operator] += row.allocated + row.freed
-    kept = dict(traffic.most_common(limits.operators))
+        held[row.operator] = max(held[row.operator], row.at_peak or 0)
+    # What holds the peak may be far from busy.
+    kept = {name for name, size in held.most_common(limits.operators // 2) if size}
+    kept.update(
+        [name for name, _ in traffic.most_common() if name not in kept][: limits.operators - len(kept)]
+    )
     names: dict[str, int] = {}
 
     def number(name: str) -> int:
@@ -160,11 +177,49 @@ def _operators(profile: Profile, calls: Calls, limits: PictureSize, zero: float)
         ]
         bands = size_bands(log.sizes[index] for index in window if index not in profile.left_out)
         times = _time(profile, window[0], zero), _time(profile, window[-1], zero)
-        slices.append(
-            EventSlice(window.start - begin, window.stop - begin, *times, rows, [list(b) for b in bands])
-        )
+        span = window.start - begin, window.stop - begin
+        slices.append(EventSlice(*span, *times, rows, [list(band) for band in bands], totals.peak(window)))
     blocks, block_count = _blocks(profile, calls, windows, limits.blocks, zero, number)
-    return Operators([_short(name) for name in names], _COLUMNS, len(traffic), slices, blocks, block_count)
+    at_peak = [
+        PathShare(number(name), number(path), size, count)
+        for name, path, size, count in _peak_by_path(profile, calls, limits.operators)
+    ]
+    paths = [
+        (number(name), number(path)) for name, path in _main_paths(profile, calls).items() if name in kept
+    ]
+    return Operators(
+        list(map(_short, names)), _COLUMNS, len(traffic), slices, blocks, block_count, at_peak, paths
+    )
+
+
+def _peak_by_path(profile: Profile, calls: Calls, limit: int) -> list[tuple[str, str, int, int]]:
+    """Operator, path, size and count. Past the limit, an operator's small paths become one."""
+    sizes: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
+    for index in profile.at_peak():
+        sizes[calls.label(index) or NO_OPERATOR, _joined(calls.path(index))].append(profile.log.sizes[index])
+    for name, path in sorted(sizes, key=lambda key: -sum(sizes[key]))[limit:]:
+        sizes[name, OTHERS] += sizes.pop((name, path))
+    rows = sorted(((*key, sum(each), len(each)) for key, each in sizes.items()), key=lambda row: -row[2])
+    if rest := rows[2 * limit :]:
+        rows[2 * limit :] = [(OTHERS, "", sum(row[2] for row in rest), sum(row[3] for row in rest))]
+    return rows
+
+
+def _main_paths(profile: Profile, calls: Calls) -> dict[str, str]:
+    """For each operator, the callers through which it allocated most."""
+    by_event: Counter[tuple[str, ...]] = Counter()
+    for index in profile.counted():
+        by_event[calls.path(index)] += profile.log.sizes[index]
+    by_call: Counter[tuple[str, ...]] = Counter()
+    for path, size in by_event.items():
+        for name in set(path):
+            by_call[path[: path.index(name) + 1]] += size
+    smallest_first = sorted(by_call, key=lambda path: (by_call[path], path))
+    return {path[-1]: _joined(path[:-1]) for path in smallest_first}
+
+
+def _joined(path: Iterable[str]) -> str:
+    return " > ".join(path)
 
 
 def _blocks(
@@ -196,7 +251,7 @@ def _blocks(
             allocated_at=None if row.allocated_at is None else round(row.allocated_at, 3),
             released_at=None if row.released_at is None else round(row.released_at, 3),
             released_by=None if row.released_by is None else number(row.released_by),
-            path=number(" > ".join(row.path)),
+            path=number(_joined(row.path)),
         )
         for row in event_rows(log, calls, pairing, chosen, range(profile.begin, len(sizes)), zero)
     ]

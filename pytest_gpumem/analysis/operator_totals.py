@@ -8,8 +8,9 @@ from itertools import accumulate
 
 from pytest_gpumem.analysis.attribution import Calls
 from pytest_gpumem.analysis.calltree import ROOT
-from pytest_gpumem.analysis.pairing import NEVER, Pairing
-from pytest_gpumem.trace import MemoryLog
+from pytest_gpumem.analysis.curve import own_levels
+from pytest_gpumem.analysis.pairing import NEVER
+from pytest_gpumem.analysis.profile import Profile
 
 NO_OPERATOR = "(no operator)"
 
@@ -43,6 +44,8 @@ class OperatorRow:
     reserved_frees: int | None = 0
     reserved_freed: int | None = 0
     reserved_net: int | None = 0
+    at_peak: int | None = None
+    """Alive when the window's level was highest, whenever it was allocated."""
 
 
 @dataclass(slots=True)
@@ -55,7 +58,8 @@ class _Sums:
     freed: int = 0
     temporary: int = 0
     persistent: int = 0
-    level: int = 0
+    at_peak: int = 0
+    level: int | None = None
     grows: int = 0
     grown: int = 0
     shrinks: int = 0
@@ -68,6 +72,7 @@ class _Sums:
         self.freed += inner.freed
         self.temporary += inner.temporary
         self.persistent += inner.persistent
+        self.at_peak += inner.at_peak
         self.grows += inner.grows
         self.grown += inner.grown
         self.shrinks += inner.shrinks
@@ -75,22 +80,25 @@ class _Sums:
 
 
 class OperatorTotals:
-    """Tables for windows of one log. Each call is counted once, so consecutive windows' tables add up.
+    """Tables for windows of one log, asked for in order. Each call is counted once, so the tables add up.
 
     Events are summed by the names of the calls around them, of which there are few, and only then
-    handed to each name. `left_out` allocations and their frees count nowhere.
+    handed to each name. Allocations that the profile leaves out, and their frees, count nowhere.
     """
 
-    def __init__(
-        self, log: MemoryLog, calls: Calls, pairing: Pairing | None, left_out: Collection[int] = ()
-    ) -> None:
-        self._log, self._calls, self._pairing = log, calls, pairing
+    def __init__(self, profile: Profile, calls: Calls) -> None:
+        log, pairing, left_out = profile.log, profile.pairing, profile.left_out
+        self._profile, self._log, self._calls, self._pairing = profile, log, calls, pairing
         self._skipped = set(left_out)
         if pairing is not None:
             ends = (pairing.freed_at(index) for index in left_out)
             self._skipped.update(end for end in ends if end != NEVER and log.sizes[end] < 0)
         self._names: dict[int, _Names] = {ROOT: ()}
         self._counted: set[int] = set()
+        self._own_levels = own_levels(profile)
+        self._alive: list[int] = []
+        self._followed = profile.begin
+        """The allocations in `_alive` are those that had not been freed before this event."""
         self._levels: Sequence[int] | None = None
         if log.start is not None:
             self._levels = log.levels or list(accumulate(log.sizes, initial=log.start))[1:]
@@ -99,6 +107,7 @@ class OperatorTotals:
         nested: defaultdict[_Names, _Sums] = defaultdict(_Sums)
         touched = self._add_events(window, nested)
         self._add_reservations(window, nested)
+        self._add_held(window, nested)
         by_name: defaultdict[str, _Sums] = defaultdict(_Sums)
         for names, sums in nested.items():
             by_name[names[-1] if names else NO_OPERATOR].own_allocated += sums.allocated
@@ -108,6 +117,11 @@ class OperatorTotals:
         self._add_calls(touched, by_name)
         rows = [self._row(name, sums) for name, sums in by_name.items()]
         return sorted(rows, key=lambda row: (-row.allocated, -row.freed, row.operator))
+
+    def peak(self, window: range) -> int:
+        """The highest level that an event of the window led to."""
+        begin = self._profile.begin
+        return max(self._own_levels[window.start - begin + 1 : window.stop - begin + 1])
 
     def _names_of(self, call: int) -> _Names:
         names = self._names.get(call)
@@ -137,6 +151,17 @@ class OperatorTotals:
             elif (running := self._still_running(call, release)) != ROOT:
                 nested[self._names_of(running)].temporary += size
         return touched
+
+    def _add_held(self, window: range, nested: defaultdict[_Names, _Sums]) -> None:
+        if self._pairing is None or not window:
+            return
+        sizes, begin, freed_at = self._log.sizes, self._profile.begin, self._pairing.freed_at
+        stop = begin + self._own_levels.index(self.peak(window), window.start - begin + 1)
+        made = [i for i in range(self._followed, stop) if sizes[i] > 0 and i not in self._skipped]
+        self._alive = [i for i in self._alive + made if freed_at(i) == NEVER or freed_at(i) >= stop]
+        self._followed = stop
+        for index in self._alive:
+            nested[self._names_of(self._calls.of_event[index])].at_peak += sizes[index]
 
     def _still_running(self, call: int, event: int) -> int:
         """The innermost of a call and its callers that had not returned by an event."""
@@ -177,7 +202,8 @@ class OperatorTotals:
                     sums = by_name[names[-1]]
                     sums.calls += call not in self._counted
                     if self._levels is not None:
-                        sums.level = max(sums.level, self._levels[max(self._calls.returned(call) - 1, 0)])
+                        level = self._levels[max(self._calls.returned(call) - 1, 0)]
+                        sums.level = max(sums.level or 0, level)
                 call = self._calls.caller(call)
         self._counted |= seen
 
@@ -196,12 +222,13 @@ class OperatorTotals:
             temporary=sums.temporary if is_call and is_paired else None,
             output=sums.allocated - sums.temporary if is_call and is_paired else None,
             persistent=sums.persistent if is_paired else None,
-            level_at_end=sums.level if is_call and self._levels is not None else None,
+            level_at_end=sums.level,
             reserved_allocations=sums.grows if has_pool else None,
             reserved_allocated=sums.grown if has_pool else None,
             reserved_frees=sums.shrinks if has_pool else None,
             reserved_freed=sums.shrunk if has_pool else None,
             reserved_net=sums.grown - sums.shrunk if has_pool else None,
+            at_peak=sums.at_peak if is_paired else None,
         )
 
 

@@ -13,6 +13,7 @@ from pytest_gpumem.analysis.attribution import Calls, NamedCalls, SpanCalls
 from pytest_gpumem.analysis.calltree import CallTree, origin
 from pytest_gpumem.analysis.operator_totals import NO_OPERATOR, OperatorRow, OperatorTotals
 from pytest_gpumem.analysis.pairing import NEVER, Pairing, pair
+from pytest_gpumem.analysis.profile import profile_log
 from pytest_gpumem.errors import GpumemError, suggest
 from pytest_gpumem.trace import MemoryLog, Trace
 
@@ -123,8 +124,7 @@ def operator_table(
     """Each operator's figures over the window, the one that allocated most first."""
     log = _usable_log(trace, device)
     window = _window(log, origin(trace), since, until)
-    pairing = None if log.addresses is None else pair(log)
-    return OperatorTotals(log, find_calls(trace, log), pairing).table(window)
+    return OperatorTotals(profile_log(log), find_calls(trace, log)).table(window)
 
 
 def size_spread(

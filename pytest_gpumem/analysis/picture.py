@@ -72,6 +72,17 @@ class EventSlice(Struct):
     end_time: float | None
     rows: list[list[int | None]]
     bands: list[list[int]]
+    peak: int = 0
+    """A window takes its `at_peak` column from its highest slice."""
+
+
+class PathShare(Struct, array_like=True):
+    """What one path of calls allocated. The operator and the path are indices into `Operators.names`."""
+
+    operator: int
+    path: int
+    size: int
+    count: int
 
 
 class Operators(Struct):
@@ -82,6 +93,10 @@ class Operators(Struct):
     slices: list[EventSlice]
     blocks: list[Block]
     block_count: int
+    at_peak: list[PathShare] = []
+    """They add up to the peak."""
+    paths: list[tuple[int, int]] = []
+    """Each operator, and the path of calls through which it allocated most."""
 
 
 class DevicePicture(Struct):
@@ -98,6 +113,18 @@ class DevicePicture(Struct):
     operators: Operators | None = None
 
 
+class GpuWork(Struct, array_like=True):
+    """The kernels, copies or sets of one name that one path of calls launched."""
+
+    device: str
+    name: str
+    path: str
+    count: int
+    time: float
+
+
 class Picture(Struct):
     devices: dict[str, DevicePicture]
     gpu_time: dict[str, dict[str, float | None]] = {}
+    gpu_work: list[GpuWork] = []
+    """The longest."""

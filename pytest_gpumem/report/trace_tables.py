@@ -12,7 +12,7 @@ MICROSECONDS = {"us": 1, "ms": 1000, "s": 1_000_000}
 # All of an operator's figures in one table would be too wide for a terminal.
 _OPERATOR_TABLES = {
     "allocated memory": ["calls", "allocations", "allocated", "own_allocated", "frees", "freed", "net"],
-    "lifetimes": ["temporary", "output", "persistent", "level_at_end"],
+    "lifetimes": ["temporary", "output", "persistent", "level_at_end", "at_peak"],
     "reserved memory": [f"reserved_{name}" for name in ("allocations", "allocated", "frees", "freed", "net")],
 }
 _COUNTS = {"calls", "allocations", "frees", "reserved_allocations", "reserved_frees"}
@@ -68,6 +68,8 @@ def operators_text(device: str, rows: list[OperatorRow], units: Units, top: int 
     sections = []
     for title, names in _OPERATOR_TABLES.items():
         filled = [row for row in map(asdict, rows) if any(row[name] for name in names)]
+        if "at_peak" in names:
+            filled.sort(key=lambda row: -(row["at_peak"] or 0))
         cells = [
             [
                 row["operator"],

@@ -83,6 +83,17 @@ def test_a_block_freed_after_the_window_is_not_persistent():
     assert (linear.freed, linear.temporary, linear.persistent) == (0, 512, 0)
 
 
+def test_a_window_says_what_was_held_at_its_own_peak_whenever_that_was_allocated():
+    def held(*window):
+        return {name: row.at_peak for name, row in table(linear_then_relu(), *window).items() if row.at_peak}
+
+    assert held() == held(50, 60) == {"aten::linear": 4096, "aten::relu": 2048}
+    assert held(20, 30) == {"aten::linear": 4608, "aten::addmm": 512}
+    assert held(65, 80) == {"aten::relu": 2048}
+    assert table(linear_then_relu(), 50, 60)["aten::linear"].level_at_end is None
+    assert table(linear_then_relu(addresses=None))["aten::linear"].at_peak is None
+
+
 def test_missing_columns_give_unknown_figures():
     trace = linear_then_relu(addresses=None, start=None, reserved_start=None, reservations=[])
     linear = table(trace)["aten::linear"]

@@ -148,3 +148,32 @@ def test_the_slices_add_up_to_the_whole_table(log, spans):
         for column in ("calls", "allocated", "freed", "temporary", "output", "persistent"):
             assert sum(row[column] or 0 for row in parts) == (getattr(whole, column) or 0)
         assert max(row["level_at_end"] or 0 for row in parts) == (whole.level_at_end or 0)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(random_logs().filter(lambda log: log.sizes), nested_operators(depth=1).filter(bool), st.data())
+def test_what_operators_hold_adds_up_to_the_peak_and_to_that_of_each_slice(log, spans, data):
+    ignored = [index for index, size in enumerate(log.sizes) if size > 0 and size % 5 == 0]
+    window = Window(data.draw(st.integers(0, len(log.sizes) - 1)), ignored=ignored)
+    trace, profile = Trace("live", {DEVICE: log}, spans), profile_log(log, window)
+    operators = picture_of(trace, window, limits=COARSE)["operators"]
+    column = operators["columns"].index("at_peak")
+    for part in operators["slices"]:
+        events = range(window.begin + part["begin"], window.begin + part["end"])
+        highest = max(sum(log.sizes[index] for index in profile.live_at(event)) for event in events)
+        assert sum(row[column] for row in part["rows"]) == part["peak"] == highest
+    for limit in (60, 1):
+        shares = picture_of(trace, window, limits=COARSE._replace(operators=limit))["operators"]["at_peak"]
+        assert sum(size for _, _, size, _ in shares) == profile.figures.peak
+        assert len(shares) <= 2 * limit + 1
+
+
+def test_an_idle_operator_that_holds_the_peak_is_kept_before_busy_ones():
+    events = [(1, 100, 1), *((10 + time, 90 * (-1) ** time, 2) for time in range(30))]
+    spans = [
+        operator("zeros", 0, 2),
+        *(operator(f"busy{part}", 10 * part, 10 * part + 10) for part in (1, 2, 3)),
+    ]
+    limits = COARSE._replace(operators=2)
+    operators = picture_of(Trace("live", {DEVICE: log_of(*events)}, spans), limits=limits)["operators"]
+    assert "zeros" in [operators["names"][row[0]] for row in operators["slices"][-1]["rows"]]
