@@ -24,6 +24,12 @@ SETTLE = """new Promise(function check(done) {
   const isBusy = document.readyState !== 'complete' || document.querySelector('[aria-busy=true]');
   setTimeout(isBusy ? () => check(done) : done, 5);
 })"""
+IS_IN_SIGHT = """node => {
+  const {x, y, width, height} = node.getClientRects()[0];
+  return [y + 1, y + height - 1].every(at => node.contains(document.elementFromPoint(x + width / 10, at)));
+}"""
+KEY_CODES = {"Backspace": 8, "Tab": 9, "Enter": 13, "End": 35, "Home": 36}
+KEY_CODES |= {"ArrowLeft": 37, "ArrowUp": 38, "ArrowRight": 39, "ArrowDown": 40}
 
 
 class Chromium:
@@ -51,7 +57,7 @@ class Chromium:
         self._session = self.send("Target.attachToTarget", flatten=True, **target)
         for domain in ("Page", "Runtime", "Log", "Network"):
             self.send(f"{domain}.enable")
-        self.resize(1200, 900)
+        self.send("Emulation.setFocusEmulationEnabled", enabled=True)
 
     def close(self):
         os.killpg(self._process.pid, signal.SIGKILL)
@@ -98,23 +104,63 @@ class Chromium:
     def rows(self, selector):
         return self.each(f"{selector} tbody tr", "[...node.cells].map(cell => cell.textContent)")
 
-    def act(self, selector, action):
-        self.evaluate(f"(node => {{ {action} }})(document.querySelector({json.dumps(selector)})); {SETTLE}")
+    def box(self, selector):
+        return self.each(selector, "node.getBoundingClientRect().toJSON()")[0]
 
-    def click(self, selector):
-        self.act(selector, "node.click()")
+    def is_in_sight(self, selector):
+        """Whether the element is on the screen, with nothing over it and no scrolling."""
+        return self.each(selector, f"({IS_IN_SIGHT})(node)")[0]
 
-    def enter(self, name, value):
-        events = "['input', 'change'].forEach(kind => node.dispatchEvent(new Event(kind)))"
-        self.act(f"[name={name}]", f"node.value = {json.dumps(value)}; {events}")
+    def focused(self, expression="node.textContent"):
+        return self.each(":focus", expression)[0]
 
     def mouse(self, selector, *moves):
         """Each move is a kind of mouse event, and a fraction of the element's width."""
-        self.act(selector, "node.scrollIntoView()")
-        [box] = self.each(selector, "node.getBoundingClientRect().toJSON()")
+        node = f"document.querySelector({json.dumps(selector)})"
+        self.evaluate(f"({IS_IN_SIGHT})({node}) || {node}.scrollIntoView({{block: 'center'}})")
+        box = self.evaluate(f"{node}.getClientRects()[0].toJSON()")
         for kind, fraction in moves:
             place = {"x": box["x"] + box["width"] * fraction, "y": box["y"] + box["height"] / 2}
-            self.send("Input.dispatchMouseEvent", type=kind, button="left", **place)
+            self.send("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **place)
+        self.evaluate(SETTLE)
+
+    def click(self, selector):
+        self.mouse(selector, ("mousePressed", 0.1), ("mouseReleased", 0.1))
+
+    def press(self, *keys):
+        """Named keys, such as "Tab", and characters."""
+        for key in keys:
+            text = "\r" if key == "Enter" else "" if key in KEY_CODES else key
+            codes = {"key": key, "windowsVirtualKeyCode": KEY_CODES.get(key, 0)}
+            self.send("Input.dispatchKeyEvent", type="keyDown", text=text, **codes)
+            self.send("Input.dispatchKeyEvent", type="keyUp", **codes)
+        self.evaluate(SETTLE)
+
+    def enter(self, name, text):
+        """Click in a field, and type over what it has."""
+        self.click(f"[name={name}]")
+        self.press("End", *["Backspace"] * self.focused("node.value.length"), *text)
+
+    def choose(self, name, value):
+        """From a drop-down list, with the arrow keys."""
+        self.each(f"[name={name}]", "node.focus()")
+        steps = self.focused("[...node.options].map(option => option.value)").index(value)
+        steps -= self.focused("node.selectedIndex")
+        self.press(*["ArrowDown" if steps > 0 else "ArrowUp"] * abs(steps))
+
+    def go(self, steps):
+        """Back or forward, within the page."""
+        history = self.send("Page.getNavigationHistory")
+        entry = history["entries"][history["currentIndex"] + steps]
+        self._move_within("Page.navigateToHistoryEntry", entryId=entry["id"])
+
+    def type_address(self, fragment):
+        self._move_within("Page.navigate", url=self.evaluate("location.href").partition("#")[0] + fragment)
+
+    def _move_within(self, method, **params):
+        self.evaluate("window.moved = new Promise(done => addEventListener('popstate', done)); null")
+        self.send(method, **params)
+        self.evaluate(f"moved.then(() => {SETTLE})")
 
     def resize(self, width, height):
         self.send(

@@ -70,7 +70,7 @@ function horizontalAxis(x, bottom) {
   return ticks;
 }
 
-function regionBars(x, regions) {
+function regionBars(x, regions, failed) {
   const laneEnds = [],
     bars = [];
   for (const [name, begin, end, startTime, endTime] of regions) {
@@ -85,7 +85,7 @@ function regionBars(x, regions) {
     bars.push(
       svg(
         'g',
-        {class: 'region'},
+        {class: failed.includes(name) ? 'region failed' : 'region'},
         svg('title', {}, name),
         svg('rect', {x: left, y: lane * LANE, width, height: LANE - 2, rx: 3}),
         svg('text', {x: left + 4, y: lane * LANE + 11}, label),
@@ -95,23 +95,25 @@ function regionBars(x, regions) {
   return [bars, laneEnds.length * LANE];
 }
 
-// Labels start at the left, and move right past any that they would cover.
+// Labels start at the left, and move right past any that they would cover, or down at the edge.
 function limitLines(x, y, top, marks, highest) {
   const placed = [];
   return marks.map(({name, size}) => {
     const isAbove = size > highest,
       level = isAbove ? top : y(size);
     const text = `${isAbove ? '↑ ' : ''}${name} ${sizeText(size)}`;
-    const left = Math.max(
-      LEFT + 6,
-      ...placed.filter(other => Math.abs(other.level - level) < LINE).map(o => o.right),
-    );
-    placed.push({level, right: left + text.length * LETTER + 14});
+    const width = text.length * LETTER + 14;
+    const leftAt = height =>
+      Math.max(LEFT + 6, ...placed.filter(other => Math.abs(other.height - height) < LINE).map(o => o.right));
+    let height = level - 4;
+    while (leftAt(height) > LEFT + 6 && leftAt(height) + width > x.right) height += LINE + 2;
+    const left = leftAt(height);
+    placed.push({height, right: left + width});
     return svg(
       'g',
       {class: `mark ${name}`},
       !isAbove && svg('line', {x1: LEFT, x2: x.right, y1: level, y2: level}),
-      svg('text', {x: left, y: level - 4}, text),
+      svg('text', {x: left, y: height}, text),
     );
   });
 }
@@ -152,28 +154,36 @@ function ownPanel(x, top, picture, limits) {
   ];
 }
 
+// Returns the caption and its height: each part begins a new line if it wouldn't fit.
+function deviceCaption(x, top, curve, series) {
+  const parts = [
+    ['Whole device:'],
+    ...series.map(name => [`${name} up to ${sizeText(curve[`${name}_peak`].at(-1))}`, name]),
+    ['(dotted: running peaks)'],
+  ];
+  let room = 0,
+    lineCount = 0;
+  const spans = parts.map(([text, name]) => {
+    const width = (text.length + 2) * LETTER,
+      isFirst = width > room;
+    room = (isFirst ? x.right - LEFT : room) - width;
+    return svg('tspan', {class: name, ...(isFirst ? {x: LEFT, y: top + LINE * ++lineCount} : {dx: 10})}, text);
+  });
+  return [svg('text', {class: 'caption'}, spans), LINE * lineCount];
+}
+
+// Returns the panel and its height.
 function devicePanel(x, top, curve) {
   const series = ['reserved', 'allocated'].filter(name => curve[name]);
-  const peaks = series.map(name => curve[`${name}_peak`].at(-1));
-  const [y, grid] = sizeAxis(x, top, DEVICE_HEIGHT, Math.max(1, ...peaks) * 1.04, 3);
-  const caption = svg(
-    'text',
-    {class: 'tick', x: LEFT, y: top - 7},
-    'Whole device: ',
-    series.map((name, index) => [
-      index > 0 && ', ',
-      svg('tspan', {class: name}, `${name} up to ${sizeText(peaks[index])}`),
-    ]),
-    '. Dotted: running peaks.',
-  );
-  return [
-    grid,
-    caption,
-    series.map(name => [
-      svg('path', {class: `line running ${name}`, d: steps(x, curve[`${name}_peak`], y)}),
-      svg('path', {class: `line ${name}`, d: steps(x, curve[name], y)}),
-    ]),
-  ];
+  if (series.length === 0) return [null, 0];
+  const [caption, captionHeight] = deviceCaption(x, top + 10, curve, series);
+  const highest = Math.max(1, ...series.map(name => curve[`${name}_peak`].at(-1))) * 1.04;
+  const [y, grid] = sizeAxis(x, top + captionHeight + 17, DEVICE_HEIGHT, highest, 3);
+  const lines = series.map(name => [
+    svg('path', {class: `line running ${name}`, d: steps(x, curve[`${name}_peak`], y)}),
+    svg('path', {class: `line ${name}`, d: steps(x, curve[name], y)}),
+  ]);
+  return [[grid, caption, lines], y(0) - top];
 }
 
 function swatch(index) {
@@ -200,74 +210,96 @@ function shade(x, rectangle, left, right) {
   rectangle.setAttribute('width', Math.min(Math.max(Math.abs(right - left), 1), x.right - LEFT));
 }
 
-function followPointer(drawing, x, curve, bottom, tip, onDrag) {
+// The pointer or the arrow keys move a cursor, beside which the levels are given.
+function followReader(drawing, x, curve, bottom, tip, onDrag) {
   const cursor = svg('rect', {class: 'cursor', y: 0, height: bottom, width: 0});
   const pixel = event =>
     Math.min(Math.max(event.clientX - drawing.getBoundingClientRect().left, LEFT), x.right);
-  let anchor = null;
-  drawing.append(cursor);
-  drawing.addEventListener('pointermove', event => {
-    const at = pixel(event),
-      isLeft = at < x.right / 2;
+  let anchor = null,
+    point = curve.running_peak.indexOf(curve.running_peak.at(-1));
+
+  function moveTo(index, at) {
+    point = Math.min(Math.max(index, 0), x.points.length - 1);
+    at ??= x.points[point];
+    const isLeft = at < x.right / 2;
     shade(x, cursor, anchor ?? at, at);
-    put(
-      tip,
-      readout(
-        curve,
-        x.points.findLastIndex(point => point <= at),
-      ),
-    );
+    put(tip, readout(curve, point));
     Object.assign(tip.style, {
       left: isLeft ? `${at + 14}px` : '',
       right: isLeft ? '' : `${x.right + RIGHT - at + 14}px`,
     });
     tip.hidden = false;
-  });
-  drawing.addEventListener('pointerleave', () => {
+  }
+
+  function hide() {
     tip.hidden = true;
     cursor.setAttribute('width', 0);
-  });
-  if (!onDrag) return;
-  drawing.addEventListener('pointerdown', event => {
-    anchor = pixel(event);
-    drawing.setPointerCapture(event.pointerId);
-  });
-  drawing.addEventListener('pointerup', event => {
-    const ends = [anchor, pixel(event)].sort((a, b) => a - b);
-    if (anchor !== null) onDrag(ends[1] - ends[0] < 3 ? null : ends.map(x.from), x.byTime);
-    anchor = null;
-  });
+  }
+
+  const listeners = {
+    pointermove: event => {
+      const at = pixel(event);
+      moveTo(
+        x.points.findLastIndex(other => other <= at),
+        at,
+      );
+    },
+    pointerleave: hide,
+    keydown: onKeys({
+      ArrowLeft: () => moveTo(point - 1),
+      ArrowRight: () => moveTo(point + 1),
+      Home: () => moveTo(0),
+      End: () => moveTo(Infinity),
+    }),
+    focusin: () => drawing.matches(':focus-visible') && moveTo(point),
+    focusout: hide,
+  };
+  const dragging = onDrag && {
+    pointerdown: event => {
+      anchor = pixel(event);
+      drawing.setPointerCapture(event.pointerId);
+    },
+    pointerup: event => {
+      const ends = [anchor, pixel(event)].sort((a, b) => a - b);
+      if (anchor !== null) onDrag(ends[1] - ends[0] < 3 ? null : ends.map(x.from), x.byTime);
+      anchor = null;
+    },
+  };
+  fill(drawing, {tabindex: 0, ...listeners, ...dragging}, [...drawing.childNodes, cursor]);
 }
 
-// `limits` are lines to mark. `selected` is the operator tables' window, which `onDrag` sets.
-function memoryChart(picture, {limits, byTime, width, selected, onDrag}) {
+// `limits` are lines to mark, and `failed` the regions to. `onDrag` sets the operator tables' window,
+// which the element's `select` shades.
+function memoryChart(picture, {limits, failed, byTime, width, onDrag}) {
   const curve = picture.curve,
     x = horizontalScale(curve, byTime, width);
-  const [bars, barsHeight] = regionBars(x, picture.regions);
-  const ownTop = barsHeight + 18,
-    deviceTop = ownTop + OWN_HEIGHT + 30,
-    hasDevice = curve.allocated || curve.reserved;
-  const bottom = hasDevice ? deviceTop + DEVICE_HEIGHT : ownTop + OWN_HEIGHT;
-  const shaded = selected && svg('rect', {class: 'window', y: 0, height: bottom});
-  if (selected) {
-    const ends = byTime ? [selected.start_time, selected.end_time] : [selected.begin + 1, selected.end + 1];
-    shade(x, shaded, ...ends.map(x.at));
-  }
+  const [bars, barsHeight] = regionBars(x, picture.regions, failed);
+  const ownTop = barsHeight + 18;
+  const [wholeDevice, deviceHeight] = devicePanel(x, ownTop + OWN_HEIGHT, curve);
+  const bottom = ownTop + OWN_HEIGHT + deviceHeight;
+  const shaded = svg('rect', {class: 'window', y: 0, height: bottom, width: 0});
   const drawing = svg(
     'svg',
     {width, height: bottom + 22, role: 'img', 'aria-label': 'Memory over time'},
     ownPanel(x, ownTop, picture, limits),
-    hasDevice && devicePanel(x, deviceTop, curve),
+    wholeDevice,
     shaded,
     bars,
     horizontalAxis(x, bottom),
   );
-  const tip = html('div', {class: 'tip', hidden: true});
-  followPointer(drawing, x, curve, bottom, tip, onDrag);
+  const tip = html('div', {class: 'tip', hidden: true, role: 'status'});
+  followReader(drawing, x, curve, bottom, tip, onDrag);
   const legend = html(
     'ul',
     {class: 'legend'},
     curve.layers.map((layer, index) => html('li', {}, swatch(index), layer.name)),
   );
-  return html('div', {class: 'chart'}, drawing, tip, legend);
+
+  function select(selected) {
+    if (!selected?.slices.length) return shaded.setAttribute('width', 0);
+    const ends = byTime ? [selected.start_time, selected.end_time] : [selected.begin + 1, selected.end + 1];
+    shade(x, shaded, ...ends.map(x.at));
+  }
+
+  return Object.assign(html('div', {class: 'chart'}, drawing, tip, legend), {select});
 }

@@ -1,59 +1,52 @@
-// One test, or one trace: why it failed, its figures, its chart and its tables.
+// One test, or one trace: why it failed, and then one device's figures, chart and tables.
 
 const FIGURES = [
   ['peak', 'Peak', 'The most that its own allocations held at one time'],
   ['unreleased', 'Unreleased', 'Its own allocations that were never freed'],
   ['allocations', 'Allocations', 'How many it made'],
+];
+// These are left out where they are unknown or nothing.
+const FURTHER_FIGURES = [
+  ['held', 'Held', 'What it held when its set-up ended'],
+  ['reserved_peak', 'Reserved peak', 'The most that the allocator had to reserve, as from an empty cache'],
+  ['footprint', 'Footprint', 'What a card needs to run it alone'],
+  ['pinned', 'Pinned', 'The most page-locked host memory that it held'],
   ['earlier_freed', 'Earlier, freed', 'Older memory that it freed'],
   ['workspace', 'Workspace', 'Lasting cuBLAS workspaces, which count in no other figure'],
   ['start', 'Device at start', 'The whole process'],
   ['device_peak', 'Device peak', 'The whole process'],
-  ['reserved', 'Reserved', "The most that the allocator's pool held"],
+  ['reserved', 'Device reserved', "The most that the allocator's pool held"],
 ];
-const GROUPS = {site: 'Site', operator: 'Operator', nothing: 'Allocations'};
+// A longer finding is folded, unless it is the first.
+const SHORT_FINDING = 10;
 
-async function unpack(packed) {
-  const bytes = Uint8Array.from(atob(packed), letter => letter.charCodeAt(0));
-  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream('deflate'))).json();
-}
-
-const FIGURE_NAMES = {
-  peak: 'Peak',
-  unreleased: 'Unreleased memory',
-  reserved_peak: 'Reserved memory',
-  held: 'Held memory',
-  footprint: 'Footprint',
-};
-
-function violationTexts(violation) {
-  const {figure, fixture, sites, details} = violation;
-  // The sections below have the lines of the body's own peak and unreleased memory.
-  const lines = fixture || !['peak', 'unreleased'].includes(figure) ? sites : [];
-  return problemTexts({text: violationText(violation), place: null, sites: lines, details});
-}
-
-function violationText({figure, limit, actual, device, region, fixture, baseline}) {
-  const owner = fixture ? ` of fixture ${fixture}` : region === null ? '' : ` of region ${region}`;
-  const what = `${FIGURE_NAMES[figure]}${owner}`;
-  const rule =
-    baseline === null
-      ? `budget of ${sizeText(limit)}`
-      : `limit of ${sizeText(limit)} (baseline ${sizeText(baseline)})`;
-  return `${what}${device ? ` on ${device}` : ''} is ${sizeText(actual)}, ${sizeText(actual - limit)} over its ${rule}.`;
-}
-
-function problemTexts({text, place, sites, details}) {
-  const lines = sites.flatMap(({path, lines}) =>
-    lines.map(({line, size, source}) => `${path}:${line}: ${sizeText(size)}  ${source}`),
+// The words are the terminal's. A line keeps its indent when it wraps.
+function findingBox({headline, lines}, index) {
+  const indented = line => {
+    const indent = line.length - line.trimStart().length;
+    const node = html('div', {class: indent >= 12 && 'deep'}, line.trimStart());
+    node.style.setProperty('--indent', indent);
+    return node;
+  };
+  return html(
+    'details',
+    {class: 'finding', open: index === 0 || lines.length <= SHORT_FINDING},
+    html('summary', {}, headline),
+    html('div', {class: 'lines'}, lines.map(indented)),
   );
-  return [place === null ? text : `${text} See ${place}`, ...lines.slice(0, 4), ...details];
+}
+
+function failedIn({failed_in: places = []}) {
+  const links = places.slice(0, 3).map((place, index) => [index > 0 && ', ', testLink(rowsInReport[place])]);
+  const rest = places.length - links.length;
+  return links.length > 0 && html('p', {id: 'failed-in'}, 'It failed ', links, rest > 0 && ` and ${rest} more`, '.');
 }
 
 function figureTiles(figures) {
   return html(
     'dl',
     {class: 'figures'},
-    FIGURES.map(([name, title, help]) =>
+    [...FIGURES, ...FURTHER_FIGURES.filter(([name]) => figures[name])].map(([name, title, help]) =>
       html(
         'div',
         {title: help},
@@ -82,213 +75,114 @@ function limitsOf(subject, device) {
   ].filter(({size}) => size != null);
 }
 
-// The gate's blame has source lines, but only a picture has each of several devices.
-function shareRows(subject, figure, shares) {
-  const blame = subject[`${figure}_blame`] ?? [];
-  if (shares && (blame.length === 0 || Object.keys(subject.devices).length > 1)) {
-    return shares.map(([name, line, size, count]) => ({
-      name,
-      size,
-      count,
-      lines: line ? [{line, size}] : [],
-      isPart: true,
-    }));
-  }
-  if (blame.length > 0) return blame.map(({site, ...rest}) => ({name: site, ...rest}));
-  return Object.entries(subject[`${figure}_sites`] ?? {}).map(([name, size]) => ({
-    name,
-    size,
-    count: null,
-    lines: [],
-  }));
-}
-
-function sharesTable(subject, figure, rows, picture) {
-  const before = new Map(Object.entries(subject.baseline?.[`${figure}_sites`] ?? {}));
-  const layers = picture?.curve?.layers.map(layer => layer.name) ?? [];
-  const place = (name, row) => [
-    layers.includes(name) && swatch(layers.indexOf(name)),
-    name,
-    row.lines
-      .slice(0, 3)
-      .map(({line, size, source}) =>
-        html(
-          'div',
-          {class: 'source'},
-          `line ${line}${row.lines.length > 1 ? ` (${sizeText(size)})` : ''}`,
-          source && [': ', html('code', {}, source)],
-        ),
-      ),
-  ];
-  // A baseline keeps only its largest sites, so a missing one is 0 only when those are the whole.
-  const isWhole = [...before.values()].reduce((sum, size) => sum + size, 0) === subject.baseline?.[figure];
-  const baseline = row => before.get(row.name) ?? (isWhole ? 0 : null);
-  const canCompare = subject.baseline && !rows.some(row => row.isPart);
-  return sortableTable(
-    [
-      textColumn(rows.some(row => row.isPart) ? GROUPS[picture.grouped_by] : 'Site', row => row.name, {
-        text: place,
-      }),
-      sizeColumn('Size', row => row.size),
-      countColumn('Count', row => row.count),
-      ...(canCompare
-        ? [
-            sizeColumn('Baseline', baseline),
-            changeColumn('Change', row => difference(row.size, baseline(row))),
-          ]
-        : []),
-    ],
-    rows,
-  );
-}
-
-function sharesSection(subject, figure, title, figures, picture) {
-  const rows = shareRows(subject, figure, picture?.[figure === 'peak' ? 'at_peak' : figure]);
-  const absence =
-    figures[figure] === 0
-      ? 'Nothing.'
-      : picture?.curve && !picture.paired
-        ? 'Unknown: the trace has no addresses to pair allocations with frees.'
-        : 'Unknown.';
-  return section(
-    `${figure}-sites`,
-    title,
-    rows.length > 0 ? sharesTable(subject, figure, rows, picture) : remark(absence),
-  );
-}
-
-function holdersSection({holders = []}) {
-  return (
-    holders.length > 0 &&
-    section(
-      'holders',
-      'What holds the unreleased memory',
-      sortableTable(
-        [
-          textColumn('Site', row => row.site),
-          textColumn('Tensor', row => row.tensor),
-          sizeColumn('Size', row => row.size),
-          countColumn('Count', row => row.count),
-          textColumn('Held by', row => row.path, {
-            text: path => (path === null ? 'No holder was found' : html('code', {}, path)),
-          }),
-        ],
-        holders,
-      ),
-    )
-  );
-}
-
-function regionsSection({regions = {}, baseline, budgets}, picture) {
-  const before = new Map(Object.entries(baseline?.regions ?? {})),
-    limits = new Map(Object.entries(budgets?.regions ?? {}));
-  return (
-    Object.keys(regions).length > 0 &&
-    section(
-      'regions',
-      'Regions',
-      sortableTable(
-        [
-          textColumn('Region', ([name]) => name),
-          sizeColumn('Peak', ([, region]) => region.peak),
-          sizeColumn('Baseline', ([name]) => before.get(name)?.peak),
-          sizeColumn('Budget', ([name]) => limits.get(name)),
-        ],
-        Object.entries(regions),
-      ),
-      picture?.region_count > picture?.regions.length &&
-        remark(
-          `The chart marks the longest ${picture.regions.length} of ${plural(picture.region_count, 'region')}.`,
-        ),
-    )
-  );
-}
-
-function gpuTimeSection(times = {}) {
-  const column = (title, name, help) => timeColumn(title, ([, time]) => time[name], {help});
-  return (
-    Object.keys(times).length > 0 &&
-    section(
-      'gpu-time',
-      'GPU time',
-      sortableTable(
-        [
-          textColumn('Device', ([device]) => device),
-          column('Busy', 'busy', 'A kernel, a copy or a set was running'),
-          column('Memory traffic', 'memory', 'A copy or a set was running; part of busy'),
-          column('Idle', 'idle', 'Nothing was running, between the first work and the last'),
-        ],
-        Object.entries(times),
-      ),
-    )
-  );
-}
-
 function whyNoChart(subject, picture) {
   if (subject.damage)
     return `No chart: its data in the report is damaged (${subject.damage}). Run the test again.`;
   if (picture?.unknown_because) return `No chart: ${picture.unknown_because}`;
-  if (!subject.picture) return 'No chart was recorded for this test. Run it with --gpumem-html=PATH.';
+  if (subject.no_chart) return subject.no_chart;
   return picture?.curve && picture.curve.positions.length > 1
     ? null
     : 'No chart: no memory events were recorded.';
 }
 
-// `view` holds the reader's choices: the device, the axis and the window.
-function drawDetail(container, subject, pictures, view) {
-  const redraw = changes => {
-    const focused = container.contains(document.activeElement) && document.activeElement.name;
-    drawDetail(container, subject, pictures, Object.assign(view, changes));
-    if (focused) container.querySelector(`[name="${focused}"]`)?.focus({preventScroll: true});
-  };
-  const devices = Object.keys({...subject.devices, ...pictures?.devices});
+// The one that failed or ran out of memory, or else the GPU with the highest peak.
+function firstDevice(subject, pictures, devices) {
   const rank = name => (name === 'cpu' ? -1 : (subject.devices[name]?.peak ?? 0));
-  const device = view.device ?? [...devices].sort((a, b) => rank(b) - rank(a))[0];
+  return [
+    ...(subject.findings ?? []).map(finding => finding.device),
+    ...devices.filter(name => pictures?.devices[name]?.out_of_memory.length),
+    ...[...devices].sort((a, b) => rank(b) - rank(a)),
+  ].find(name => devices.includes(name));
+}
+
+// Returns a function that draws the chart again.
+function drawDevice(container, subject, pictures, device, view) {
   const picture = pictures?.devices[device],
-    figures = subject.devices[device] ?? subject;
-  const excuse = whyNoChart(subject, picture),
-    hasTimes = !excuse && picture.curve.times !== null;
-  const onWindow = (range, byTime) => redraw({selected: range && windowOf(picture.operators, range, byTime)});
+    excuse = whyNoChart(subject, picture);
+  const chartBox = html('div', {}, excuse && html('p', {id: 'no-chart', class: 'remark'}, excuse));
+  let chart = null;
+  const operators = picture?.operators && operatorSection(picture, view, selected => chart?.select(selected));
+
+  function drawChart() {
+    if (excuse) return;
+    chart = memoryChart(picture, {
+      limits: limitsOf(subject, device),
+      failed: (subject.findings ?? []).map(finding => finding.region),
+      byTime: picture.curve.times !== null && view.axis === 'time',
+      width: Math.max(container.clientWidth, 280),
+      onDrag: operators?.setWindow,
+    });
+    chart.select(view.selected);
+    put(chartBox, chart);
+  }
+
+  const failedRequests = subject.status === 'out-of-memory' ? [] : (picture?.out_of_memory ?? []);
+  const pair = (...sections) => html('div', {class: 'pair'}, sections);
   put(
     container,
-    subject.nodeid !== undefined && html('h2', {}, statusBadge(subject), ' ', subject.nodeid),
-    messages('violations', [
-      ...(subject.violations ?? []).flatMap(violationTexts),
-      ...(subject.problems ?? []).flatMap(problemTexts),
-      ...(subject.status === 'out-of-memory' ? [] : (picture?.out_of_memory ?? [])).map(
-        ([, size]) => `Out of memory: a request for ${sizeText(size)} failed.`,
-      ),
-    ]),
+    messages(
+      'failures',
+      failedRequests.map(([, size]) => `Out of memory: a request for ${sizeText(size)} failed.`),
+    ),
+    figureTiles({...subject, ...subject.devices[device]}),
+    chartBox,
+    pair(
+      sharesSection(subject, 'peak', 'At the peak', device, picture),
+      picture && operatorsAtPeak(picture),
+      sharesSection(subject, 'unreleased', 'Unreleased', device, picture),
+    ),
+    holdersSection(subject),
+    pair(regionsSection(subject, picture), fixturesSection(subject), gpuTimeSection(pictures?.gpu_time)),
+    operators,
+    gpuWorkSection(pictures?.gpu_work),
+  );
+  drawChart();
+  return drawChart;
+}
+
+// `view` holds the reader's choices: the device, the axis and the window. `onChoice` hears of those that
+// belong in a link. Returns a function that draws the chart again.
+function drawDetail(container, subject, pictures, view, onChoice) {
+  const devices = Object.keys({...subject.devices, ...pictures?.devices});
+  const isMissing = view.device !== undefined && !devices.includes(view.device);
+  const device = (!isMissing && view.device) || firstDevice(subject, pictures, devices);
+  const hasTimes = Object.values(pictures?.devices ?? {}).some(picture => picture.curve?.times);
+  const deviceBox = html('div');
+  let drawChart;
+
+  function chooseDevice(name) {
+    Object.assign(view, {device: name, selected: null, ends: null});
+    onChoice({device: name});
+    drawChart = drawDevice(deviceBox, subject, pictures, name, view);
+  }
+
+  function chooseAxis(axis) {
+    view.axis = axis;
+    drawChart();
+  }
+
+  const findings = subject.findings ?? [];
+  const deviceText = name => (findings.some(finding => finding.device === name) ? `${name} (failed)` : name);
+  put(
+    container,
+    subject.nodeid !== undefined &&
+      html('h2', {}, statusBadge(subject), ' ', subject.nodeid, data.is_merged && ` on ${subject.platform}`),
+    findings.map(findingBox),
+    failedIn(subject),
     messages('notes', [
+      ...(isMissing ? [`The link names the device ${view.device}, which was not used here.`] : []),
       ...(subject.judged === false ? ['The test did not run to its end, so these figures are never recorded.'] : []),
       ...(subject.hints ?? []),
       ...(subject.notes ?? []),
     ]),
-    figureTiles(figures),
     html(
       'div',
       {class: 'controls'},
-      devices.length > 0 &&
-        choice('Device', 'device', devices, device, name => redraw({device: name, selected: null})),
-      hasTimes && choice('Across', 'axis', ['time', 'events'], view.axis, axis => redraw({axis})),
+      devices.length > 0 && choice('Device', 'device', devices, device, chooseDevice, deviceText),
+      hasTimes && choice('Across', 'axis', ['time', 'events'], view.axis, chooseAxis),
     ),
-    excuse
-      ? html('p', {id: 'no-chart', class: 'remark'}, excuse)
-      : memoryChart(picture, {
-          limits: limitsOf(subject, device),
-          byTime: hasTimes && view.axis === 'time',
-          selected: view.selected,
-          width: Math.max(container.clientWidth, 320),
-          onDrag: picture.operators && onWindow,
-        }),
-    html(
-      'div',
-      {class: 'pair'},
-      sharesSection(subject, 'peak', 'At the peak', figures, picture),
-      sharesSection(subject, 'unreleased', 'Unreleased', figures, picture),
-    ),
-    holdersSection(subject),
-    html('div', {class: 'pair'}, regionsSection(subject, picture), gpuTimeSection(pictures?.gpu_time)),
-    picture?.operators && operatorSections(picture, view.selected, onWindow),
+    deviceBox,
   );
+  drawChart = drawDevice(deviceBox, subject, pictures, device, view);
+  return () => drawChart();
 }

@@ -22,13 +22,22 @@ function svg(tag, attributes = {}, ...children) {
   return fill(document.createElementNS('http://www.w3.org/2000/svg', tag), attributes, children);
 }
 
-function choice(label, name, options, current, onChange) {
+function choice(label, name, options, current, onChange, textOf = option => option) {
   const select = html(
     'select',
     {name, change: () => onChange(select.value)},
-    options.map(option => html('option', {value: option, selected: option === current}, option)),
+    options.map(option => html('option', {value: option, selected: option === current}, textOf(option))),
   );
   return html('label', {}, `${label} `, select);
+}
+
+// A listener for keydown, from a table of keys. With Alt or the like, a key is left to the browser.
+function onKeys(actions) {
+  return event => {
+    if (!Object.hasOwn(actions, event.key) || event.altKey || event.ctrlKey || event.metaKey) return;
+    event.preventDefault();
+    actions[event.key](event);
+  };
 }
 
 function section(name, title, ...children) {

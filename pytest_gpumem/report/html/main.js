@@ -1,79 +1,32 @@
-// The page: its heading, the table of tests, and which test is shown.
+// The page: its heading, and which test is shown, which the address says.
 
-const STATUSES = [
-  'out-of-memory',
-  'growing',
-  'over-budget',
-  'regressed',
-  'no-baseline',
-  'unmeasured',
-  'new',
-  'improved',
-  'ok',
-];
+const SHOWN_NOTES = 2;
 const data = JSON.parse(document.getElementById('data').textContent);
-const testsBox = html('div', {id: 'tests'}),
-  detailBox = html('main', {id: 'detail'});
-const listing = {search: '', status: 'all', order: {}};
+const detailBox = html('main', {id: 'detail'});
 let shown = null;
 
-function statusBadge({status}) {
-  return html('span', {class: `status ${status}`}, status);
-}
+// Rows refer to each other by their place in the report.
+const rowsInReport = [...(data.tests ?? [])];
+const urgency = test => Math.min(STATUSES.indexOf(test.status), STATUSES.indexOf('new'));
+data.tests?.sort((a, b) => urgency(a) - urgency(b) || (b.peak ?? 0) - (a.peak ?? 0));
+const list = data.tests && testList(choose);
 
-function linkTo(test) {
-  // A lone surrogate, from a file name that is not UTF-8, can't be put in an address.
-  return `#${encodeURIComponent(test.nodeid.replace(/\p{Surrogate}/gu, '?'))}`;
-}
-
-function testColumns() {
-  const change = test => (test.baseline ? difference(test.peak, test.baseline.peak) : undefined);
-  const percent = (size, test) =>
-    size && test.baseline.peak ? ` (${((100 * size) / test.baseline.peak).toFixed(1)}%)` : '';
-  return [
-    textColumn('Test', test => test.nodeid, {text: (name, test) => html('a', {href: linkTo(test)}, name)}),
-    textColumn('Status', test => test.status, {
-      text: (_, test) => statusBadge(test),
-      key: test => STATUSES.indexOf(test.status),
-    }),
-    sizeColumn('Peak', test => test.peak),
-    sizeColumn('Baseline', test => test.baseline?.peak),
-    changeColumn('Change', change, {text: (size, test) => changeText(size) + percent(size, test)}),
-    sizeColumn('Budget', test => test.budgets.max_peak ?? undefined),
-    sizeColumn('Unreleased', test => test.unreleased),
-    countColumn('Allocations', test => test.allocations),
-  ];
-}
-
-function drawTests() {
-  const matching = data.tests.filter(
-    test =>
-      ['all', test.status].includes(listing.status) && test.nodeid.toLowerCase().includes(listing.search),
-  );
-  const decorate = (line, test) => {
-    line.classList.toggle('shown', test === shown?.subject);
-    line.addEventListener('click', () => {
-      testsBox.querySelector('.shown')?.classList.remove('shown');
-      line.classList.add('shown');
-      show(test);
-      location.hash = linkTo(test);
-    });
-  };
-  put(
-    testsBox,
-    matching.length > 0
-      ? sortableTable(testColumns(), matching, {order: listing.order, decorate})
-      : remark(data.tests.length > 0 ? 'No test matches.' : 'No test was measured.'),
-  );
+async function unpack(packed) {
+  const bytes = Uint8Array.from(atob(packed), letter => letter.charCodeAt(0));
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream('deflate'))).json();
 }
 
 function drawShown() {
-  if (shown?.isReady) drawDetail(detailBox, shown.subject, shown.pictures, shown.view);
+  if (!shown?.isReady) return;
+  const {subject, pictures, view} = shown;
+  const keepInAddress = choices => history.replaceState(history.state, '', linkTo(list && subject, choices));
+  shown.drawChart = drawDetail(detailBox, subject, pictures, view, keepInAddress);
 }
 
-async function show(subject) {
+async function show(subject, {device}) {
   // A dry run's times say little.
-  const mine = (shown = {subject, view: {axis: shown?.view.axis ?? (data.dry_run ? 'events' : 'time')}});
+  const axis = shown?.view.axis ?? (data.dry_run ? 'events' : 'time');
+  const mine = (shown = {subject, view: {axis, device}});
   detailBox.setAttribute('aria-busy', true);
   try {
     mine.pictures = subject.picture && (await unpack(subject.picture));
@@ -83,53 +36,40 @@ async function show(subject) {
     Object.assign(mine, {pictures: null, isReady: true});
     subject.damage = error.message;
     drawShown();
+  } finally {
+    if (!shown || mine === shown) detailBox.setAttribute('aria-busy', false);
   }
-  if (mine === shown) detailBox.setAttribute('aria-busy', false);
+}
+
+// Each step in the browser's history keeps the filters under which its test was chosen.
+function choose(test, isPassing) {
+  const isShown = test === shown?.subject;
+  history[isPassing || isShown ? 'replaceState' : 'pushState']({...list.filters}, '', linkTo(test));
+  showLinked();
 }
 
 function showLinked() {
-  if (shown && location.hash === linkTo(shown.subject)) return;
-  const test = data.tests.find(other => linkTo(other) === location.hash) ?? data.tests[0];
-  if (test) show(test);
-  drawTests();
-}
-
-function testFilters() {
-  const search = html('input', {
-    name: 'search',
-    type: 'search',
-    placeholder: 'Find a test',
-    'aria-label': 'Find a test',
-    input: () => {
-      listing.search = search.value.toLowerCase();
-      drawTests();
-    },
-  });
-  const counts = STATUSES.map(status => [
-    status,
-    data.tests.filter(test => test.status === status).length,
-  ]).filter(([, count]) => count > 0);
-  return [
-    search,
-    choice('Status', 'status', ['all', ...counts.map(([status]) => status)], 'all', status => {
-      listing.status = status;
-      drawTests();
-    }),
-    remark(
-      [
-        plural(data.tests.length, 'test'),
-        ...counts.map(([status, count]) => `${countText(count)} ${status}`),
-      ].join(' · '),
-    ),
-  ];
+  const link = readLink(location.hash),
+    subject = list ? linkedTest(link) : data.trace;
+  list?.filter(history.state ?? {});
+  list?.select(subject);
+  if (subject) return show(subject, link);
+  shown = null;
+  put(detailBox, link.name !== '' && brokenLink(link));
 }
 
 function unitChoice(label, kind, options) {
   return choice(label, `${kind}-unit`, options, units[kind], unit => {
     units[kind] = unit;
-    if (data.tests) drawTests();
+    list?.redraw();
     drawShown();
   });
+}
+
+function runNotes() {
+  const notes = messages('notes', data.notes);
+  if (data.notes.length <= SHOWN_NOTES) return notes;
+  return html('details', {id: 'run-notes'}, html('summary', {}, plural(data.notes.length, 'note')), notes);
 }
 
 document.body.append(
@@ -155,23 +95,18 @@ document.body.append(
         `Dry run for ${data.dry_run}: no GPU was used. ` +
           'Sizes are what torch asked its allocator for, and times are not those of a GPU.',
       ),
-    messages('notes', data.notes),
-    data.tests && [html('div', {class: 'controls'}, testFilters()), testsBox],
+    runNotes(),
+    list?.nodes,
     detailBox,
   ),
 );
 
 let drawnWidth = detailBox.clientWidth;
 new ResizeObserver(() => {
-  if (detailBox.clientWidth !== drawnWidth) requestAnimationFrame(drawShown);
+  if (detailBox.clientWidth !== drawnWidth) requestAnimationFrame(() => shown?.drawChart?.());
   drawnWidth = detailBox.clientWidth;
 }).observe(detailBox);
 
-if (data.tests) {
-  const urgency = test => Math.min(STATUSES.indexOf(test.status), STATUSES.indexOf('new'));
-  data.tests.sort((a, b) => urgency(a) - urgency(b) || (b.peak ?? 0) - (a.peak ?? 0));
-  addEventListener('hashchange', showLinked);
-  showLinked();
-} else {
-  show(data.trace);
-}
+addEventListener('popstate', showLinked);
+showLinked();
+list?.focus();

@@ -13,18 +13,57 @@ function windowOf(operators, [from, to], byTime) {
 }
 
 function operatorTotals(operators, slices) {
-  const totals = new Map();
-  for (const [operator, ...figures] of slices.flatMap(slice => slice.rows)) {
-    const row = totals.get(operator) ?? {operator: operators.names[operator]};
-    totals.set(operator, row);
-    figures.forEach((figure, index) => {
-      const column = operators.columns[index + 1],
-        before = row[column] ?? 0;
-      row[column] =
-        figure === null ? null : column === 'level_at_end' ? Math.max(before, figure) : before + figure;
-    });
+  const totals = new Map(),
+    paths = new Map(operators.paths);
+  const peak = Math.max(...slices.map(slice => slice.peak)),
+    highest = slices.find(slice => slice.peak === peak);
+  for (const slice of slices) {
+    for (const [operator, ...figures] of slice.rows) {
+      const row = totals.get(operator) ?? {
+        operator: operators.names[operator],
+        path: operators.names[paths.get(operator)],
+      };
+      totals.set(operator, row);
+      figures.forEach((figure, index) => {
+        const column = operators.columns[index + 1],
+          before = row[column];
+        if (figure === null) row[column] = before ?? null;
+        else if (column === 'level_at_end') row[column] = Math.max(before ?? 0, figure);
+        else row[column] = (before ?? 0) + (column === 'at_peak' && slice !== highest ? 0 : figure);
+      });
+    }
   }
-  return [...totals.values()].sort((a, b) => b.allocated - a.allocated);
+  return [...totals.values()]
+    .filter(row => row.at_peak || row.allocations || row.frees || row.reserved_allocations || row.reserved_frees)
+    .sort((a, b) => (b.at_peak ?? 0) - (a.at_peak ?? 0) || b.allocated - a.allocated);
+}
+
+function operatorsAtPeak({operators}) {
+  const rows = new Map();
+  for (const [operator, path, size, count] of operators?.at_peak ?? []) {
+    const row = rows.get(operator) ?? {name: operators.names[operator], size: 0, count: 0, paths: []};
+    rows.set(operator, row);
+    row.size += size;
+    row.count += count;
+    row.paths.push([operators.names[path], size]);
+  }
+  const withPaths = (name, {paths}) => [
+    name,
+    paths
+      .slice(0, 3)
+      .filter(([path]) => path && (path !== name || paths.length > 1))
+      .map(([path, size]) => html('div', {class: 'source'}, paths.length > 1 && `${sizeText(size)}: `, path)),
+  ];
+  return titledTable(
+    'peak-operators',
+    'At the peak, by operator',
+    [
+      textColumn('Operator, and the calls that led to it', row => row.name, {text: withPaths}),
+      sizeColumn('Size', row => row.size),
+      countColumn('Count', row => row.count),
+    ],
+    [...rows.values()].sort((a, b) => b.size - a.size),
+  );
 }
 
 function allocatedTable(rows) {
@@ -32,7 +71,13 @@ function allocatedTable(rows) {
   const ofCalls = column => row => (row.calls === null ? undefined : row[column]);
   return sortableTable(
     [
-      textColumn('Operator', row => row.operator),
+      textColumn('Operator', row => row.operator, {
+        text: (name, {path}) => [name, path ? html('div', {class: 'source'}, `in ${path}`) : null],
+        help: 'Under each, the calls through which it allocated most',
+      }),
+      sizeColumn('At the peak', row => row.at_peak ?? null, {
+        help: 'Alive at the highest point of the window, whenever it was allocated',
+      }),
       countColumn('Calls', ofCalls('calls'), {help: 'Calls in which memory changed'}),
       countColumn('Allocations', row => row.allocations),
       sizeColumn('Allocated', row => row.allocated, {help: 'With the operators that it called'}),
@@ -43,7 +88,7 @@ function allocatedTable(rows) {
       sizeColumn('Temporary', ofCalls('temporary'), {help: 'Freed before the call returned'}),
       sizeColumn('Output', ofCalls('output'), {help: 'Outlived the call'}),
       sizeColumn('Persistent', row => row.persistent, {help: 'Never freed'}),
-      sizeColumn('Level at end', ofCalls('level_at_end'), {
+      sizeColumn('Level at end', row => (row.calls || row.level_at_end ? row.level_at_end : undefined), {
         help: "The allocator's highest level at the end of a call",
       }),
     ],
@@ -128,54 +173,18 @@ function sizesTable(slices) {
   );
 }
 
-function windowControls(operators, selected, onWindow) {
-  if (selected.start_time === null) return remark('Drag across the chart to choose a window.');
-  const scale = TIME_UNITS[units.time],
-    ends = [selected.start_time, selected.end_time];
-  const inputs = ['from', 'to'].map((name, side) =>
-    html('input', {
-      name,
-      type: 'number',
-      step: 'any',
-      value: +(ends[side] / scale).toFixed(9),
-      change: () => {
-        const typed = Math.round(inputs[side].valueAsNumber * scale * 1000) / 1000;
-        ends[side] = Number.isNaN(typed) ? [-Infinity, Infinity][side] : typed;
-        onWindow(
-          ends.sort((a, b) => a - b),
-          true,
-        );
-      },
-    }),
-  );
-  const isCoarse = operators.slices.some(slice => slice.end - slice.begin > 1);
-  return html(
-    'div',
-    {class: 'controls'},
-    html('label', {}, 'From ', inputs[0]),
-    html('label', {}, 'to ', inputs[1], ` ${units.time}`),
-    html('button', {name: 'whole', click: () => onWindow(null)}, 'Everything'),
-    remark(
-      `${plural(selected.end - selected.begin, 'event')}. Or drag across the chart.` +
-        (isCoarse ? ` A window widens to the nearest of ${operators.slices.length} slices.` : ''),
-    ),
-  );
-}
-
-function operatorSections(picture, chosen, onWindow) {
+function operatorTables(picture, selected) {
   const operators = picture.operators,
-    selected = chosen ?? windowOf(operators, [-Infinity, Infinity], false);
-  const totals = operatorTotals(operators, selected.slices);
+    totals = operatorTotals(operators, selected.slices);
   const pool = totals.filter(row => row.reserved_allocations || row.reserved_frees);
-  const kept = operatorTotals(operators, operators.slices).length;
+  const kept = new Set(operators.slices.flatMap(slice => slice.rows.map(([operator]) => operator))).size;
   return [
-    section(
-      'operators',
-      'Operators',
-      windowControls(operators, selected, onWindow),
+    html(
+      'div',
+      {id: 'operators'},
       allocatedTable(totals),
       kept < operators.operator_count &&
-        remark(`The ${kept} busiest of ${countText(operators.operator_count)} operators.`),
+        remark(`The ${kept} largest of ${countText(operators.operator_count)} operators.`),
     ),
     html(
       'div',
@@ -195,4 +204,81 @@ function operatorSections(picture, chosen, onWindow) {
           ),
       ),
   ];
+}
+
+// The window's controls above its tables. The controls are made once, so nothing that is being typed
+// or clicked is ever replaced. `view` keeps the window, and `onSelect` hears of each new one.
+function operatorSection(picture, view, onSelect) {
+  const operators = picture.operators,
+    whole = windowOf(operators, [-Infinity, Infinity], false);
+  const tables = html('div'),
+    extent = remark('');
+  const isCoarse = operators.slices.some(slice => slice.end - slice.begin > 1);
+  const timesOf = selected => [selected.start_time, selected.end_time];
+
+  function draw() {
+    const selected = view.selected ?? whole;
+    // A page that got shorter would scroll, from under the pointer.
+    tables.style.minHeight = `${tables.offsetHeight}px`;
+    put(tables, operatorTables(picture, selected));
+    extent.textContent =
+      `${plural(selected.end - selected.begin, 'event')}. Drag across the chart to choose a window.` +
+      (isCoarse ? ` It widens to the nearest of ${operators.slices.length} slices.` : '');
+    onSelect(view.selected);
+  }
+
+  function showEnds() {
+    inputs.forEach((input, side) => {
+      input.value = Number.isFinite(view.ends[side]) ? +timeNumber(view.ends[side]) : '';
+    });
+  }
+
+  function setWindow(range, byTime) {
+    view.selected = range && windowOf(operators, range, byTime);
+    view.ends = timesOf(view.selected?.slices.length ? view.selected : whole);
+    showEnds();
+    draw();
+  }
+
+  function setEnd(side, time) {
+    view.ends[side] = time;
+    view.selected = windowOf(operators, [Math.min(...view.ends), Math.max(...view.ends)], true);
+    draw();
+  }
+
+  function typeEnd(side) {
+    const typed = Math.round(inputs[side].valueAsNumber * TIME_UNITS[units.time] * 1000) / 1000;
+    setEnd(side, Number.isNaN(typed) ? [-Infinity, Infinity][side] : typed);
+  }
+
+  function stepEnd(side, isUp) {
+    const stops = operators.slices.map(slice => timesOf(slice)[side]),
+      now = view.ends[side];
+    setEnd(side, (isUp ? stops.find(stop => stop > now) : stops.findLast(stop => stop < now)) ?? now);
+    showEnds();
+  }
+
+  const inputs = ['from', 'to'].map((name, side) =>
+    html('input', {
+      name,
+      type: 'number',
+      step: 'any',
+      input: () => typeEnd(side),
+      keydown: onKeys({ArrowUp: () => stepEnd(side, true), ArrowDown: () => stepEnd(side, false)}),
+    }),
+  );
+  const controls = html(
+    'div',
+    {class: 'controls'},
+    whole.start_time !== null && [
+      html('label', {}, 'From ', inputs[0]),
+      html('label', {}, 'to ', inputs[1], ` ${units.time}`),
+    ],
+    html('button', {name: 'whole', click: () => setWindow(null)}, 'Everything'),
+    extent,
+  );
+  view.ends ??= timesOf(whole);
+  showEnds();
+  draw();
+  return Object.assign(section('window', 'Operators', controls, tables), {setWindow});
 }

@@ -35,13 +35,14 @@ function sortedRows(rows, column, descending) {
 }
 
 // `order` outlives the table, so a caller that draws it again keeps the reader's sorting.
-function sortableTable(columns, rows, {order = {}, decorate = () => {}} = {}) {
+// The element also has `sorted()`, its rows in order, and `reveal(row)`, which draws one and scrolls to it.
+function sortableTable(columns, rows, {order = {}, decorate = () => {}, onSort = () => {}} = {}) {
   const body = html('tbody');
   const more = html('button', {class: 'more', click: () => addPage()});
-  let pending = [];
+  let sorted = rows;
 
   function addPage() {
-    for (const row of pending.splice(0, PAGE_ROWS)) {
+    for (const row of sorted.slice(body.rows.length, body.rows.length + PAGE_ROWS)) {
       const line = html(
         'tr',
         {},
@@ -50,8 +51,8 @@ function sortableTable(columns, rows, {order = {}, decorate = () => {}} = {}) {
       decorate(line, row);
       body.append(line);
     }
-    more.hidden = pending.length === 0;
-    more.textContent = `Show more (${plural(pending.length, 'row')} left)`;
+    more.hidden = body.rows.length === sorted.length;
+    more.textContent = `Show more (${plural(sorted.length - body.rows.length, 'row')} left)`;
   }
 
   function draw() {
@@ -62,7 +63,7 @@ function sortableTable(columns, rows, {order = {}, decorate = () => {}} = {}) {
         columns[index] !== column ? 'none' : order.descending ? 'descending' : 'ascending',
       ),
     );
-    pending = column ? sortedRows(rows, column, order.descending) : [...rows];
+    sorted = column ? sortedRows(rows, column, order.descending) : rows;
     body.replaceChildren();
     addPage();
   }
@@ -71,6 +72,18 @@ function sortableTable(columns, rows, {order = {}, decorate = () => {}} = {}) {
     order.descending = order.title === column.title ? !order.descending : column.style === 'number';
     order.title = column.title;
     draw();
+    box.scrollTop = 0;
+    onSort();
+  }
+
+  // Not with scrollIntoView, which would move the page too.
+  function reveal(row) {
+    const index = sorted.indexOf(row);
+    while (body.rows.length <= index) addPage();
+    const line = body.rows[index];
+    const highest = line.offsetTop - head.offsetHeight,
+      lowest = line.offsetTop + line.offsetHeight - box.clientHeight;
+    box.scrollTop = Math.min(Math.max(box.scrollTop, lowest), highest);
   }
 
   const headings = columns.map(column =>
@@ -80,11 +93,12 @@ function sortableTable(columns, rows, {order = {}, decorate = () => {}} = {}) {
       html('button', {click: () => sortBy(column)}, column.title),
     ),
   );
+  const head = html('thead', {}, html('tr', {}, headings));
+  const box = html('div', {class: 'table'}, html('table', {}, head, body), more);
   draw();
-  return html(
-    'div',
-    {class: 'table'},
-    html('table', {}, html('thead', {}, html('tr', {}, headings)), body),
-    more,
-  );
+  return Object.assign(box, {sorted: () => sorted, reveal});
+}
+
+function titledTable(name, title, columns, rows, ...more) {
+  return rows.length > 0 && section(name, title, sortableTable(columns.filter(Boolean), rows), more);
 }
