@@ -167,7 +167,11 @@ function deviceCaption(x, top, curve, series) {
     const width = (text.length + 2) * LETTER,
       isFirst = width > room;
     room = (isFirst ? x.right - LEFT : room) - width;
-    return svg('tspan', {class: name, ...(isFirst ? {x: LEFT, y: top + LINE * ++lineCount} : {dx: 10})}, text);
+    return svg(
+      'tspan',
+      {class: name, ...(isFirst ? {x: LEFT, y: top + LINE * ++lineCount} : {dx: 10})},
+      text,
+    );
   });
   return [svg('text', {class: 'caption'}, spans), LINE * lineCount];
 }
@@ -188,6 +192,11 @@ function devicePanel(x, top, curve) {
 
 function swatch(index) {
   return html('span', {class: `swatch color${index}`});
+}
+
+function swatchOf(curve, name) {
+  const index = curve?.layers.findIndex(layer => layer.name === name) ?? -1;
+  return index >= 0 && swatch(index);
 }
 
 function readout(curve, point) {

@@ -39,7 +39,10 @@ function findingBox({headline, lines}, index) {
 function failedIn({failed_in: places = []}) {
   const links = places.slice(0, 3).map((place, index) => [index > 0 && ', ', testLink(rowsInReport[place])]);
   const rest = places.length - links.length;
-  return links.length > 0 && html('p', {id: 'failed-in'}, 'It failed ', links, rest > 0 && ` and ${rest} more`, '.');
+  return (
+    links.length > 0 &&
+    html('p', {id: 'failed-in'}, 'It failed ', links, rest > 0 && ` and ${rest} more`, '.')
+  );
 }
 
 function figureTiles(figures) {
@@ -117,6 +120,7 @@ function drawDevice(container, subject, pictures, device, view) {
   }
 
   const failedRequests = subject.status === 'out-of-memory' ? [] : (picture?.out_of_memory ?? []);
+  const byOperator = picture && operatorsAtPeak(picture);
   const pair = (...sections) => html('div', {class: 'pair'}, sections);
   put(
     container,
@@ -127,14 +131,15 @@ function drawDevice(container, subject, pictures, device, view) {
     figureTiles({...subject, ...subject.devices[device]}),
     chartBox,
     pair(
-      sharesSection(subject, 'peak', 'At the peak', device, picture),
-      picture && operatorsAtPeak(picture),
+      !(byOperator && picture.grouped_by === 'operator') &&
+        sharesSection(subject, 'peak', 'At the peak', device, picture),
+      byOperator,
       sharesSection(subject, 'unreleased', 'Unreleased', device, picture),
     ),
     holdersSection(subject),
     pair(regionsSection(subject, picture), fixturesSection(subject), gpuTimeSection(pictures?.gpu_time)),
-    operators,
     gpuWorkSection(pictures?.gpu_work),
+    operators,
   );
   drawChart();
   return drawChart;
@@ -171,7 +176,9 @@ function drawDetail(container, subject, pictures, view, onChoice) {
     failedIn(subject),
     messages('notes', [
       ...(isMissing ? [`The link names the device ${view.device}, which was not used here.`] : []),
-      ...(subject.judged === false ? ['The test did not run to its end, so these figures are never recorded.'] : []),
+      ...(subject.judged === false
+        ? ['The test did not run to its end, so these figures are never recorded.']
+        : []),
       ...(subject.hints ?? []),
       ...(subject.notes ?? []),
     ]),

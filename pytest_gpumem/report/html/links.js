@@ -5,7 +5,11 @@ const linkName = test => test.nodeid.replace(/\p{Surrogate}/gu, '?');
 
 function linkTo(test, choices = {}) {
   const name = encodeURIComponent(test ? linkName(test) : '').replace(/%2F|%3A/g, decodeURIComponent);
-  const rest = Object.entries({platform: data.is_merged ? test?.platform : null, copy: test?.copy, ...choices})
+  const rest = Object.entries({
+    platform: data.is_merged ? test?.platform : null,
+    copy: test?.copy,
+    ...choices,
+  })
     .filter(([, value]) => value != null)
     .map(([key, value]) => `&${key}=${encodeURIComponent(String(value).replace(/\p{Surrogate}/gu, '?'))}`);
   return `#${name}${rest.join('')}`;
@@ -52,6 +56,12 @@ function brokenLink({name, platform}) {
     'div',
     {id: 'broken-link'},
     html('h2', {}, `This report has no test named ${name}${platform ? ` on ${platform}` : ''}.`),
-    similar.length > 0 && [remark('Is it one of these?'), messages('links', similar.map(test => testLink(test)))],
+    similar.length > 0 && [
+      remark('Is it one of these?'),
+      messages(
+        'links',
+        similar.map(test => testLink(test)),
+      ),
+    ],
   );
 }

@@ -34,11 +34,13 @@ function operatorTotals(operators, slices) {
     }
   }
   return [...totals.values()]
-    .filter(row => row.at_peak || row.allocations || row.frees || row.reserved_allocations || row.reserved_frees)
+    .filter(
+      row => row.at_peak || row.allocations || row.frees || row.reserved_allocations || row.reserved_frees,
+    )
     .sort((a, b) => (b.at_peak ?? 0) - (a.at_peak ?? 0) || b.allocated - a.allocated);
 }
 
-function operatorsAtPeak({operators}) {
+function operatorsAtPeak({operators, curve}) {
   const rows = new Map();
   for (const [operator, path, size, count] of operators?.at_peak ?? []) {
     const row = rows.get(operator) ?? {name: operators.names[operator], size: 0, count: 0, paths: []};
@@ -48,6 +50,7 @@ function operatorsAtPeak({operators}) {
     row.paths.push([operators.names[path], size]);
   }
   const withPaths = (name, {paths}) => [
+    swatchOf(curve, name),
     name,
     paths
       .slice(0, 3)
@@ -58,7 +61,7 @@ function operatorsAtPeak({operators}) {
     'peak-operators',
     'At the peak, by operator',
     [
-      textColumn('Operator, and the calls that led to it', row => row.name, {text: withPaths}),
+      textColumn('Operator and its callers', row => row.name, {text: withPaths}),
       sizeColumn('Size', row => row.size),
       countColumn('Count', row => row.count),
     ],

@@ -25,9 +25,8 @@ function shareRows(subject, figure, shares) {
 
 function sharesTable(subject, figure, rows, picture) {
   const before = new Map(Object.entries(subject.baseline?.[`${figure}_sites`] ?? {}));
-  const layers = picture?.curve?.layers.map(layer => layer.name) ?? [];
   const place = (name, row) => [
-    layers.includes(name) && swatch(layers.indexOf(name)),
+    swatchOf(picture?.curve, name),
     name,
     row.lines
       .slice(0, 3)
@@ -101,7 +100,10 @@ function holdersSection({holders = []}) {
 function comparedColumns(title, rows, now, before) {
   const change = row => (before(row) === undefined ? undefined : difference(now(row), before(row)));
   const isCompared = rows.some(row => before(row) !== undefined);
-  return [sizeColumn(title, now), ...(isCompared ? [sizeColumn('Baseline', before), changeColumn('Change', change)] : [])];
+  return [
+    sizeColumn(title, now),
+    ...(isCompared ? [sizeColumn('Baseline', before), changeColumn('Change', change)] : []),
+  ];
 }
 
 function regionsSection({regions = {}, baseline, budgets}, picture) {
