@@ -1,8 +1,10 @@
 """The page of a real run in which each kind of figure fails."""
 
 import pytest
-from small_reports import page_of, regressed
+from small_reports import page_of, regressed, result
 
+from pytest_gpumem.gate.results import Violation
+from pytest_gpumem.measuring.measured import Blame, SourceLine
 from pytest_gpumem.sizes import format_size
 
 pytestmark = pytest.mark.browser
@@ -18,6 +20,11 @@ PROGRAM = """
 
     @pytest.fixture(scope="module")
     def engine(): yield torch.empty((2 + 2 * MORE) * MIB, device="cuda:0")
+
+    def train(rank): torch.empty((1 + rank * MORE) * MIB, device=f"cuda:{rank}")
+
+    def test_ranks():  # first, since a fork can't start CUDA once this process has
+        torch.multiprocessing.start_processes(train, nprocs=2, start_method="fork")
 
     def test_region(gpumem):
         unchanged()
@@ -45,6 +52,7 @@ PROGRAM = """
         for _ in range(50): (x * 2).relu()
 """
 FAILURES = {
+    "test_ranks": (["rank 1: peak", "8.00 MiB", "4.00 MiB", "+4.00 MiB (+100%)", ""], "def train"),
     "test_region": (
         ["peak of region 'attention'", "8.00 MiB", "4.00 MiB", "+4.00 MiB (+100%)", ""],
         "def attention",
@@ -75,7 +83,7 @@ def first_source_line(page):
 def test_each_failure_shows_its_own_figure_line_and_device(cuda, show, monkeypatch):
     cuda.write(PROGRAM)
     monkeypatch.setenv("MORE", "0")
-    cuda.run("--gpumem-dry-run=h100x2", "--gpumem-update", fresh=True).expect(passed=7)
+    cuda.run("--gpumem-dry-run=h100x2", "--gpumem-update", fresh=True).expect(passed=8)
     monkeypatch.setenv("MORE", "1")
     run = cuda.run("--gpumem-dry-run=h100x2", "--gpumem-ops", "--gpumem-html=page.html", fresh=True)
     page = show((cuda.path / "page.html").read_text("utf-8"))
@@ -95,6 +103,23 @@ def test_each_failure_shows_its_own_figure_line_and_device(cuda, show, monkeypat
     assert page.rows("#fixtures") == [
         ["engine", "module", "16.0 MiB", "16.0 MiB", "8.00 MiB", "+8.00 MiB", "0 B"]
     ]
+
+    assert len(causes := page.each(".cause b")) >= len(FAILURES)
+    assert [cause for cause in causes[:6] if cause not in run.words] == []
+
+    open_row("test_ranks")
+    assert [row[:5] for row in page.rows("#processes")] == [
+        ["rank 0", "cuda:0", "4.00 MiB", "4.00 MiB", "0 B"],
+        ["rank 1", "cuda:1", "8.00 MiB", "4.00 MiB", "+4.00 MiB"],
+    ]
+    assert page.each("[name=process] :checked, #peak") == ["rank 1 (failed)", "8.00 MiB"]
+    assert page.rows("#peak-sites")[0][1:4] == ["8.00 MiB", "4.00 MiB", "+4.00 MiB"]
+    page.choose("process", "the test's own")
+    assert page.each("#peak, #no-chart") == ["0 B", "No chart: its body allocated nothing."]
+    page.choose("process", "rank 0")
+    open_row("test_leak")
+    page.go(-1)
+    assert page.each("[name=process] :checked, #peak") == ["rank 0", "4.00 MiB"]
 
     open_row("test_region")
     assert page.each(".region.failed title") == ["attention"]
@@ -123,10 +148,41 @@ def test_each_failure_shows_its_own_figure_line_and_device(cuda, show, monkeypat
     assert page.rows("#operators")[0][:3] == ["aten::zeros", "64.0 MiB", "0"]
 
 
-def test_the_guilty_line_is_on_the_first_screen_of_a_long_run_with_many_notes(show):
-    tests = [regressed(f"tests/test_net.py::test_step[{index}]") for index in range(300)]
+def grown_at(line, name):
+    at = SourceLine(line, 4096, f"y = {' + '.join(['x.relu()'] * 12)}  # {line}", before=2048)
+    site = Blame("net.py::activate", "net.py", 4096, 1, [at], before=2048)
+    return regressed(name, violations=[Violation("peak", 5120, 6144, "cuda:0", None, 4096, [site])])
+
+
+def test_the_guilty_line_is_on_the_first_screen_of_a_long_run_with_many_causes_and_notes(show):
+    tests = [grown_at(index % 20, f"tests/test_net.py::test_step[{index}]") for index in range(300)]
     page = show(page_of(*tests, dry_run="h100", notes=[f"Note {number}." for number in range(20)]))
-    assert page.each(first_source_line(page)) == ["y = x.relu()"]
+    assert page.each(first_source_line(page))[0].endswith("# 0")
     assert page.is_in_sight(first_source_line(page))
     page.click("#run-notes summary")
     assert page.is_in_sight("#run-notes li:last-child")
+
+
+def test_a_cause_leads_to_its_tests_and_back(show):
+    tests = [grown_at(11, f"test_many[{index}]") for index in range(200)]
+    tests += [grown_at(line, f"test_line_{line}") for line in (21, 22, 23)]
+    page = show(page_of(*tests, result("test_fine")))
+    assert page.each(".cause b")[:2] == [
+        "200 tests grew by 2.00 KiB at net.py:11",
+        "1 test grew by 2.00 KiB at net.py:21",
+    ]
+    assert page.each(".cause code")[0].endswith("# 11")
+    assert page.box("#causes")["bottom"] < page.box("#tests")["top"]
+
+    page.click("#causes summary")
+    page.press("Tab", "Enter")
+    assert (page.each("#tests a"), page.each("h2")) == (["test_line_23"], ["regressed test_line_23"])
+    page.click(".cause")
+    assert page.each("#tests a") == [test.nodeid for test in tests[:200]]
+    page.go(-1)
+    assert page.each("[aria-pressed=true] b, #tests a") == [
+        "1 test grew by 2.00 KiB at net.py:23",
+        "test_line_23",
+    ]
+    page.click("[name=all]")
+    assert (len(page.each("#tests a")), page.focused()) == (204, "test_line_23")

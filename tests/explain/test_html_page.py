@@ -27,14 +27,26 @@ def test_a_failure_comes_first_and_explains_itself(show):
     assert page.rows("#peak-sites")[1] == [
         "net.py::activateline 7: y = x.relu()",
         "2.00 KiB",
-        "1",
         "0 B",
         "+2.00 KiB",
+        "1",
     ]
     assert page.rows("#holders") == [["net.py::activate", "float32[512]", "2.00 KiB", "1", "net.CACHE[0]"]]
     assert page.rows("#regions") == [["forward", "4.50 KiB"]]
     assert page.each(".notes li") == ["Seed the test."]
     assert page.each("#dry-run") == []
+
+
+def test_a_site_gives_what_it_holds_inside_a_dependency_and_no_guess_at_its_baseline(show):
+    inner = Blame("lib/model.py::Attention.forward", "lib/model.py", 3072, 1, [SourceLine(40, 3072)])
+    sites = [Blame("net.py::Net.forward", "net.py", 4096, 1, [SourceLine(3, 4096, "model(x)")], [inner])]
+    violation = results.Violation("peak", 5120, 6144, DEVICE, None, 4096, sites)
+    page = show(page_of(regressed(peak_blame=sites, violations=[violation])))
+    inside = "of which 3.00 KiB in lib/model.py::Attention.forward, line 40"
+    assert page.each("#peak-sites .source") == ["line 3: model(x)", inside]
+    assert page.each(".lines div")[-1] == inside
+    # The baseline is an older one, with `net.py::forward` for the methods of all classes.
+    assert page.rows("#peak-sites")[0][1:4] == ["4.00 KiB", "?", "?"]
 
 
 def test_the_chart_draws_its_marks_to_the_scale_of_the_curve(show):

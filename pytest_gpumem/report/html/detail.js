@@ -1,4 +1,4 @@
-// One test, or one trace: why it failed, and then one device's figures, chart and tables.
+// One test, or one trace: why it failed, and then one process's and device's figures, chart and tables.
 
 const FIGURES = [
   ['peak', 'Peak', 'The most that its own allocations held at one time'],
@@ -17,11 +17,12 @@ const FURTHER_FIGURES = [
   ['device_peak', 'Device peak', 'The whole process'],
   ['reserved', 'Device reserved', "The most that the allocator's pool held"],
 ];
-// A longer finding is folded, unless it is the first.
+// A longer finding is folded, unless it is the first. So is a child's: ranks tend to fail alike.
 const SHORT_FINDING = 10;
+const OWN_PROCESS = "the test's own";
 
 // The words are the terminal's. A line keeps its indent when it wraps.
-function findingBox({headline, lines}, index) {
+function findingBox({headline, lines, process}, index) {
   const indented = line => {
     const indent = line.length - line.trimStart().length;
     const node = html('div', {class: indent >= 12 && 'deep'}, line.trimStart());
@@ -30,7 +31,7 @@ function findingBox({headline, lines}, index) {
   };
   return html(
     'details',
-    {class: 'finding', open: index === 0 || lines.length <= SHORT_FINDING},
+    {class: 'finding', open: index === 0 || (lines.length <= SHORT_FINDING && process === null)},
     html('summary', {}, headline),
     html('div', {class: 'lines'}, lines.map(indented)),
   );
@@ -92,7 +93,7 @@ function whyNoChart(subject, picture) {
 function firstDevice(subject, pictures, devices) {
   const rank = name => (name === 'cpu' ? -1 : (subject.devices[name]?.peak ?? 0));
   return [
-    ...(subject.findings ?? []).map(finding => finding.device),
+    ...subject.findings.map(finding => finding.device),
     ...devices.filter(name => pictures?.devices[name]?.out_of_memory.length),
     ...[...devices].sort((a, b) => rank(b) - rank(a)),
   ].find(name => devices.includes(name));
@@ -110,7 +111,7 @@ function drawDevice(container, subject, pictures, device, view) {
     if (excuse) return;
     chart = memoryChart(picture, {
       limits: limitsOf(subject, device),
-      failed: (subject.findings ?? []).map(finding => finding.region),
+      failed: subject.findings.map(finding => finding.region),
       byTime: picture.curve.times !== null && view.axis === 'time',
       width: Math.max(container.clientWidth, 280),
       onDrag: operators?.setWindow,
@@ -145,20 +146,31 @@ function drawDevice(container, subject, pictures, device, view) {
   return drawChart;
 }
 
-// `view` holds the reader's choices: the device, the axis and the window. `onChoice` hears of those that
-// belong in a link. Returns a function that draws the chart again.
-function drawDetail(container, subject, pictures, view, onChoice) {
-  const devices = Object.keys({...subject.devices, ...pictures?.devices});
+// The test's own process, and each child as if it were a test.
+function processesOf(subject) {
+  const findingsOf = name => (subject.findings ?? []).filter(finding => finding.process === name);
+  const children = (subject.processes ?? []).map(child => ({
+    ...child,
+    budgets: {max_peak: subject.budgets.max_peak},
+    findings: findingsOf(child.name),
+    no_chart: 'A child process has no chart.',
+  }));
+  return [{...subject, ...subject.own, name: OWN_PROCESS, findings: findingsOf(null)}, ...children];
+}
+
+// Returns a function that draws the chart again.
+function drawProcess(container, process, pictures, view, onChoice) {
+  const devices = Object.keys({...process.devices, ...pictures?.devices});
   const isMissing = view.device !== undefined && !devices.includes(view.device);
-  const device = (!isMissing && view.device) || firstDevice(subject, pictures, devices);
+  const device = (!isMissing && view.device) || firstDevice(process, pictures, devices);
   const hasTimes = Object.values(pictures?.devices ?? {}).some(picture => picture.curve?.times);
   const deviceBox = html('div');
   let drawChart;
 
   function chooseDevice(name) {
     Object.assign(view, {device: name, selected: null, ends: null});
-    onChoice({device: name});
-    drawChart = drawDevice(deviceBox, subject, pictures, name, view);
+    onChoice({process: view.process, device: name});
+    drawChart = drawDevice(deviceBox, process, pictures, name, view);
   }
 
   function chooseAxis(axis) {
@@ -166,22 +178,11 @@ function drawDetail(container, subject, pictures, view, onChoice) {
     drawChart();
   }
 
-  const findings = subject.findings ?? [];
-  const deviceText = name => (findings.some(finding => finding.device === name) ? `${name} (failed)` : name);
+  const deviceText = name =>
+    process.findings.some(each => each.device === name) ? `${name} (failed)` : name;
   put(
     container,
-    subject.nodeid !== undefined &&
-      html('h2', {}, statusBadge(subject), ' ', subject.nodeid, data.is_merged && ` on ${subject.platform}`),
-    findings.map(findingBox),
-    failedIn(subject),
-    messages('notes', [
-      ...(isMissing ? [`The link names the device ${view.device}, which was not used here.`] : []),
-      ...(subject.judged === false
-        ? ['The test did not run to its end, so these figures are never recorded.']
-        : []),
-      ...(subject.hints ?? []),
-      ...(subject.notes ?? []),
-    ]),
+    isMissing && notInReport('device', view.device),
     html(
       'div',
       {class: 'controls'},
@@ -190,6 +191,68 @@ function drawDetail(container, subject, pictures, view, onChoice) {
     ),
     deviceBox,
   );
-  drawChart = drawDevice(deviceBox, subject, pictures, device, view);
+  drawChart = drawDevice(deviceBox, process, pictures, device, view);
+  return () => drawChart();
+}
+
+function notInReport(kind, name) {
+  return messages('notes', [`The link names the ${kind} ${name}, which was not used here.`]);
+}
+
+// `view` holds the reader's choices: the process, the device, the axis and the window. `onChoice` hears of
+// those that belong in a link. Returns a function that draws the chart again.
+function drawDetail(container, subject, pictures, view, onChoice) {
+  const processes = processesOf(subject),
+    findings = subject.findings ?? [];
+  const named = name => processes.find(process => process.name === name);
+  const first =
+    named(view.process) ??
+    (findings.length > 0 ? named(findings[0].process ?? OWN_PROCESS) : null) ??
+    processes.reduce((highest, process) => (process.peak > highest.peak ? process : highest));
+  const processBox = html('div');
+  let drawChart;
+
+  function draw(process) {
+    drawChart = drawProcess(processBox, process, process === processes[0] ? pictures : null, view, onChoice);
+  }
+
+  function chooseProcess(name) {
+    Object.assign(view, {process: name, device: undefined, selected: null, ends: null});
+    onChoice({process: name});
+    draw(named(name));
+  }
+
+  const processText = name => (named(name).findings.length > 0 ? `${name} (failed)` : name);
+  put(
+    container,
+    subject.nodeid !== undefined &&
+      html('h2', {}, statusBadge(subject), ' ', subject.nodeid, data.is_merged && ` on ${subject.platform}`),
+    findings.map(findingBox),
+    failedIn(subject),
+    messages('notes', [
+      ...(subject.judged === false
+        ? ['The test did not run to its end, so these figures are never recorded.']
+        : []),
+      ...(subject.hints ?? []),
+      ...(subject.notes ?? []),
+    ]),
+    processesSection(processes.slice(1)),
+    view.process !== undefined && !named(view.process) && notInReport('process', view.process),
+    processes.length > 1 &&
+      html(
+        'div',
+        {class: 'controls'},
+        choice(
+          'Process',
+          'process',
+          processes.map(({name}) => name),
+          first.name,
+          chooseProcess,
+          processText,
+        ),
+      ),
+    processBox,
+  );
+  draw(first);
   return () => drawChart();
 }

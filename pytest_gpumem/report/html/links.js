@@ -1,4 +1,4 @@
-// The address names what is shown: #NODE_ID, then &platform=, &copy= and &device= where they are needed.
+// The address names what is shown: #NODE_ID, then &platform=, &copy=, &process= and &device= where they are needed.
 
 // A lone surrogate, from a file name that is not UTF-8, can't be put in an address.
 const linkName = test => test.nodeid.replace(/\p{Surrogate}/gu, '?');

@@ -11,7 +11,7 @@ const STATUSES = [
   'improved',
   'ok',
 ];
-const NO_FILTERS = {search: '', status: 'all'};
+const NO_FILTERS = {search: '', status: 'all', cause: null};
 
 function statusBadge({status}) {
   return html('span', {class: `status ${status}`}, status);
@@ -54,9 +54,10 @@ function testColumns() {
     .filter(Boolean);
 }
 
-function passesFilters(test, {search, status}) {
+function passesFilters(test, {search, status, cause}) {
   const name = `${test.nodeid} ${data.is_merged ? test.platform : ''}`.toLowerCase();
   const words = search.toLowerCase().split(/\s+/);
+  if (cause !== null && !test.causes?.includes(cause)) return false;
   return ['all', test.status].includes(status) && words.every(word => name.includes(word));
 }
 
@@ -115,6 +116,10 @@ function testList(onChoose) {
     const tests = data.tests.filter(test => passesFilters(test, filters));
     lines.clear();
     table = tests.length > 0 ? sortableTable(testColumns(), tests, {order, decorate, onSort: mark}) : null;
+    causes.select(filters.cause);
+    counts.textContent =
+      filters.cause === null ? countsText() : `${plural(tests.length, 'test')} with this cause`;
+    showAll.hidden = filters.cause === null;
     put(box, table ?? remark(data.tests.length > 0 ? 'No test matches.' : 'No test was measured.'));
     mark();
   }
@@ -140,6 +145,11 @@ function testList(onChoose) {
     if (chosen && passesFilters(chosen, filters)) select(chosen);
   }
 
+  function narrowTo(cause) {
+    filter({...NO_FILTERS, cause});
+    moveTo(cause === null ? table.sorted().indexOf(chosen) : 0, false);
+  }
+
   const toFirst = () => moveTo(0, false);
   const search = html('input', {
     name: 'search',
@@ -151,7 +161,10 @@ function testList(onChoose) {
   });
   const statuses = STATUSES.filter(name => data.tests.some(test => test.status === name));
   const status = choice('Status', 'status', ['all', ...statuses], 'all', name => filter({status: name}));
+  const counts = remark('');
+  const showAll = html('button', {name: 'all', click: () => narrowTo(null)}, 'Show all');
+  const causes = causeList(cause => narrowTo(cause === filters.cause ? null : cause));
   draw();
-  const nodes = [html('div', {class: 'controls'}, search, status, remark(countsText())), box];
+  const nodes = [causes, html('div', {class: 'controls'}, search, status, counts, showAll), box];
   return {nodes, filters, filter, select, focus, redraw};
 }

@@ -7,6 +7,9 @@ let shown = null;
 
 // Rows refer to each other by their place in the report.
 const rowsInReport = [...(data.tests ?? [])];
+data.causes?.forEach(({tests}, cause) =>
+  tests.forEach(place => (rowsInReport[place].causes ??= []).push(cause)),
+);
 const urgency = test => Math.min(STATUSES.indexOf(test.status), STATUSES.indexOf('new'));
 data.tests?.sort((a, b) => urgency(a) - urgency(b) || (b.peak ?? 0) - (a.peak ?? 0));
 const list = data.tests && testList(choose);
@@ -23,10 +26,10 @@ function drawShown() {
   shown.drawChart = drawDetail(detailBox, subject, pictures, view, keepInAddress);
 }
 
-async function show(subject, {device}) {
+async function show(subject, {process, device}) {
   // A dry run's times say little.
   const axis = shown?.view.axis ?? (data.dry_run ? 'events' : 'time');
-  const mine = (shown = {subject, view: {axis, device}});
+  const mine = (shown = {subject, view: {axis, process, device}});
   detailBox.setAttribute('aria-busy', true);
   try {
     mine.pictures = subject.picture && (await unpack(subject.picture));
@@ -43,7 +46,7 @@ async function show(subject, {device}) {
 
 // Each step in the browser's history keeps the filters under which its test was chosen.
 function choose(test, isPassing) {
-  const isShown = test === shown?.subject;
+  const isShown = test === shown?.subject && list.filters.cause === (history.state?.cause ?? null);
   history[isPassing || isShown ? 'replaceState' : 'pushState']({...list.filters}, '', linkTo(test));
   showLinked();
 }
@@ -51,7 +54,7 @@ function choose(test, isPassing) {
 function showLinked() {
   const link = readLink(location.hash),
     subject = list ? linkedTest(link) : data.trace;
-  list?.filter(history.state ?? {});
+  list?.filter(history.state ?? {cause: null});
   list?.select(subject);
   if (subject) return show(subject, link);
   shown = null;

@@ -12,18 +12,39 @@ from pytest_gpumem.analysis.profile import profile_trace
 from pytest_gpumem.analysis.sites import SiteFinder
 from pytest_gpumem.gate.results import Run
 from pytest_gpumem.report.html.pictures import packed
-from pytest_gpumem.report.html.rows import rows_of
+from pytest_gpumem.report.html.rows import causes_of, rows_of
 from pytest_gpumem.trace import Trace
 
-_SCRIPTS = ("dom", "units", "table", "links", "list", "chart", "operators", "sections", "detail", "main")
+_SCRIPTS = (
+    "dom",
+    "units",
+    "table",
+    "links",
+    "list",
+    "causes",
+    "chart",
+    "operators",
+    "sections",
+    "detail",
+    "main",
+)
 
 
 def run_page(run: Run) -> str:
     facts = [f"platform {run.platform}", f"torch {run.torch}", run.device]
+    facts += [f"rank {run.rank}"] * (run.rank is not None)
+    facts += [f"as rank 0 of {run.world_size}"] * (run.world_size is not None)
+    facts += [f"against {run.against}"] * (run.against is not None)
     rows = rows_of(run)
     is_merged = len({row["platform"] for row in rows}) > 1
     return _page(
-        "pytest-gpumem report", facts, run.notes, dry_run=run.dry_run, tests=rows, is_merged=is_merged
+        "pytest-gpumem report",
+        facts,
+        run.notes,
+        dry_run=run.dry_run,
+        tests=rows,
+        causes=causes_of(run),
+        is_merged=is_merged,
     )
 
 

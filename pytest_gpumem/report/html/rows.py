@@ -1,12 +1,16 @@
-"""A run's tests and fixtures, as the page's scripts take them. Failures are in the terminal's words."""
+"""A run's tests, fixtures and causes, as the page takes them. Failures are in the terminal's words."""
 
 from collections import Counter
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
-import msgspec
+from msgspec import structs, to_builtins
 
-from pytest_gpumem.gate.results import Result, Run, Violation
+from pytest_gpumem.analysis.sites import without_class
+from pytest_gpumem.gate.comparison import entry_of
+from pytest_gpumem.gate.results import Entry, ProcessFigures, Result, Run, Violation
+from pytest_gpumem.measuring.measured import FIGURES, Blame, Figure
+from pytest_gpumem.report.causes import excess_of, groups_of
 from pytest_gpumem.report.failure import problem_text, subject_of, violation_lines
 from pytest_gpumem.report.fixtures import FixtureTotals, fixture_totals
 from pytest_gpumem.report.html.pictures import saved_picture
@@ -15,11 +19,12 @@ from pytest_gpumem.report.overview import change_text
 Row = dict[str, Any]
 
 _Failure = tuple[Result, Violation]
+_SHOWN_LINES = 3
 
 
 def rows_of(run: Run) -> list[Row]:
     """The tests in the run's order, then the fixtures."""
-    places = {id(result): place for place, result in enumerate(run.tests)}
+    places = _places(run)
     rows = [*map(_test_row, run.tests), *(_fixture_row(each, places) for each in fixture_totals(run))]
     # Merged reports can have one test twice, and each needs a link of its own.
     seen: Counter[tuple[str, str]] = Counter()
@@ -31,15 +36,38 @@ def rows_of(run: Run) -> list[Row]:
     return rows
 
 
+def causes_of(run: Run) -> list[Row]:
+    places = _places(run)
+    return [
+        {"headline": group.headline, "source": group.source, "tests": [places[id(t)] for t in group.results]}
+        for group in groups_of(run)
+    ]
+
+
+def _places(run: Run) -> dict[int, int]:
+    return {id(result): place for place, result in enumerate(run.tests)}
+
+
 def _test_row(result: Result) -> Row:
     row = _row(result, [(result, violation) for violation in result.violations])
+    measured = result.measured()
+    row["own"] = asdict(measured.own) if result.processes else {}
+    row["processes"] = [
+        _child(name, figures, result.baseline and entry_of(name, measured, result.baseline))
+        for name, figures in result.processes.items()
+    ]
+    if measured.own.allocations == 0:
+        return row | {"no_chart": "No chart: its body allocated nothing."}
     if result.detail is not None:
         return row | saved_picture(result.detail)
-    if result.allocations == 0:
-        return row | {"no_chart": "No chart: its body allocated nothing."}
     if result.peak is None or not result.judged:
         return row | {"no_chart": "No chart: it could not be measured."}
     return row | {"no_chart": "No chart was recorded for this test. Run it with --gpumem-html=PATH."}
+
+
+def _child(name: str, figures: ProcessFigures, baseline: Entry | None) -> Row:
+    row: Row = to_builtins(figures)
+    return row | _sites(figures, baseline) | {"name": name, "baseline": to_builtins(baseline)}
 
 
 def _fixture_row(fixture: FixtureTotals, places: dict[int, int]) -> Row:
@@ -58,21 +86,55 @@ def _fixture_row(fixture: FixtureTotals, places: dict[int, int]) -> Row:
 
 def _row(result: Result, failures: list[_Failure]) -> Row:
     by_subject: dict[str, list[_Failure]] = {}
-    for failure in failures:
+    for failure in sorted(failures, key=lambda failure: _urgency(failure[1])):
         by_subject.setdefault(subject_of(*failure), []).append(failure)
     # One figure can be over both its budget and its baseline.
     findings = [
         _finding(violation_lines(test, violation), violation) for (test, violation), *_ in by_subject.values()
     ]
     findings += [_finding(problem_text(problem).split("\n")) for problem in result.problems]
-    row: Row = msgspec.to_builtins(replace(result, detail=None, violations=[], problems=[]))
+    row: Row = to_builtins(replace(result, detail=None, violations=[], problems=[], processes={}))
     figure, failed = next(iter(by_subject.items()), ("peak", []))
-    return row | {"findings": findings, "gated": _gated(result, figure, [each for _, each in failed])}
+    gated = _gated(result, figure, [each for _, each in failed])
+    return row | _sites(result, result.baseline) | {"processes": [], "findings": findings, "gated": gated}
+
+
+def _urgency(violation: Violation) -> tuple[bool, bool, int]:
+    """Budgets come first, as they do for the status. Of the children, the one that is furthest over."""
+    is_child = violation.process is not None
+    return violation.baseline is not None, is_child, -excess_of(violation) if is_child else 0
+
+
+def _sites(figures: ProcessFigures, baseline: Entry | None) -> Row:
+    """Each figure's sites, with their sizes in the baseline."""
+    found = {}
+    for figure in FIGURES:
+        sizes: dict[str, int] = getattr(figures, f"{figure}_sites")
+        sites = getattr(figures, f"{figure}_blame") or [
+            Blame(name, "", size, 0) for name, size in sizes.items()
+        ]
+        found[f"{figure}_blame"] = [
+            structs.replace(
+                site, lines=site.lines[:_SHOWN_LINES], before=baseline and _before(site, baseline, figure)
+            )
+            for site in sites
+        ]
+    plain: Row = to_builtins(found)
+    return plain
+
+
+def _before(site: Blame, baseline: Entry, figure: Figure) -> int | None:
+    """A baseline keeps only its largest sites, and an older one doesn't tell classes apart."""
+    stored: dict[str, int] = getattr(baseline, f"{figure}_sites")
+    is_whole = (
+        sum(stored.values()) == getattr(baseline.each_device()[0], figure) and len(baseline.devices) < 2
+    )
+    return stored.get(site.site, 0 if is_whole and without_class(site.site) not in stored else None)
 
 
 def _finding(lines: list[str], violation: Violation | None = None) -> Row:
     headline, *rest = "\n".join(lines).strip().removeprefix("gpumem: ").split("\n")
-    where = {} if violation is None else {"device": violation.device, "region": violation.region}
+    where = {name: getattr(violation, name, None) for name in ("process", "device", "region")}
     return {"headline": headline, "lines": rest, **where}
 
 

@@ -1,4 +1,4 @@
-// The tables of one test: the sites behind a figure, holders, regions, fixtures and GPU time.
+// The tables of one test: the sites behind a figure, holders, processes, regions, fixtures and GPU time.
 
 const GROUPS = {site: 'Site', operator: 'Operator', nothing: 'Allocations'};
 
@@ -6,56 +6,44 @@ const GROUPS = {site: 'Site', operator: 'Operator', nothing: 'Allocations'};
 function shareRows(subject, figure, shares) {
   const blame = subject[`${figure}_blame`] ?? [];
   if (shares && (blame.length === 0 || Object.keys(subject.devices).length > 1)) {
-    return shares.map(([name, line, size, count]) => ({
-      name,
+    return shares.map(([site, line, size, count]) => ({
+      site,
       size,
       count,
       lines: line ? [{line, size}] : [],
+      inside: [],
       isPart: true,
     }));
   }
-  if (blame.length > 0) return blame.map(({site, ...rest}) => ({name: site, ...rest}));
-  return Object.entries(subject[`${figure}_sites`] ?? {}).map(([name, size]) => ({
-    name,
-    size,
-    count: null,
-    lines: [],
-  }));
+  return blame;
 }
 
-function sharesTable(subject, figure, rows, picture) {
-  const before = new Map(Object.entries(subject.baseline?.[`${figure}_sites`] ?? {}));
-  const place = (name, row) => [
+function sharesTable(subject, rows, picture) {
+  const under = (...parts) => html('div', {class: 'source'}, parts);
+  const place = (name, {lines, inside}) => [
     swatchOf(picture?.curve, name),
     name,
-    row.lines
-      .slice(0, 3)
-      .map(({line, size, source}) =>
-        html(
-          'div',
-          {class: 'source'},
-          `line ${line}${row.lines.length > 1 ? ` (${sizeText(size)})` : ''}`,
-          source && [': ', html('code', {}, source)],
-        ),
+    lines.map(({line, size, source}) =>
+      under(
+        `line ${line}${lines.length > 1 ? ` (${sizeText(size)})` : ''}`,
+        source && [': ', html('code', {}, source)],
       ),
+    ),
+    inside.map(({site, size, lines: [first]}) =>
+      under(`of which ${sizeText(size)} in ${site}${first ? `, line ${first.line}` : ''}`),
+    ),
   ];
-  // A baseline keeps only its largest sites, so a missing one is 0 only when those are the whole.
-  const isWhole = [...before.values()].reduce((sum, size) => sum + size, 0) === subject.baseline?.[figure];
-  const baseline = row => before.get(row.name) ?? (isWhole ? 0 : null);
-  const canCompare = subject.baseline && !rows.some(row => row.isPart);
+  const isPart = rows.some(row => row.isPart);
   return sortableTable(
     [
-      textColumn(rows.some(row => row.isPart) ? GROUPS[picture.grouped_by] : 'Site', row => row.name, {
-        text: place,
-      }),
-      sizeColumn('Size', row => row.size),
-      countColumn('Count', row => row.count),
-      ...(canCompare
-        ? [
-            sizeColumn('Baseline', baseline),
-            changeColumn('Change', row => difference(row.size, baseline(row))),
-          ]
-        : []),
+      textColumn(isPart ? GROUPS[picture.grouped_by] : 'Site', row => row.site, {text: place}),
+      ...comparedColumns(
+        'Size',
+        rows,
+        row => row.size,
+        row => (subject.baseline ? row.before : undefined),
+      ),
+      countColumn('Count', row => row.count || null),
     ],
     rows,
   );
@@ -72,10 +60,12 @@ function sharesSection(subject, figure, title, device, picture) {
     : picture?.curve && !picture.paired
       ? 'Unknown: the trace has no addresses to pair allocations with frees.'
       : 'Unknown.';
+  // Without a picture, the sites are those of the highest device, or of all.
+  const isOfAll = !picture && elsewhere.length > 0 && !isNothing && rows.length > 0;
   return section(
     `${figure}-sites`,
-    title,
-    rows.length > 0 && !isNothing ? sharesTable(subject, figure, rows, picture) : remark(absence),
+    isOfAll ? `${title}, on ${figure === 'peak' ? 'the highest device' : 'all devices'}` : title,
+    rows.length > 0 && !isNothing ? sharesTable(subject, rows, picture) : remark(absence),
   );
 }
 
@@ -104,6 +94,26 @@ function comparedColumns(title, rows, now, before) {
     sizeColumn(title, now),
     ...(isCompared ? [sizeColumn('Baseline', before), changeColumn('Change', change)] : []),
   ];
+}
+
+function processesSection(processes) {
+  return titledTable(
+    'processes',
+    'Processes',
+    [
+      textColumn('Process', row => row.name),
+      textColumn('Devices', row => Object.keys(row.devices).join(', ')),
+      ...comparedColumns(
+        'Peak',
+        processes,
+        row => row.peak,
+        row => row.baseline?.peak,
+      ),
+      sizeColumn('Unreleased', row => row.unreleased),
+      countColumn('Allocations', row => row.allocations),
+    ],
+    processes,
+  );
 }
 
 function regionsSection({regions = {}, baseline, budgets}, picture) {
