@@ -112,7 +112,7 @@ def test_each_failure_shows_its_own_figure_line_and_device(cuda, show, monkeypat
         ["rank 0", "cuda:0", "4.00 MiB", "4.00 MiB", "0 B"],
         ["rank 1", "cuda:1", "8.00 MiB", "4.00 MiB", "+4.00 MiB"],
     ]
-    assert page.each("[name=process] :checked, #peak") == ["rank 1 (failed)", "8.00 MiB"]
+    assert page.each("[name=process] :checked, #peak") == ["rank 1 (over its limit)", "8.00 MiB"]
     assert page.rows("#peak-sites")[0][1:4] == ["8.00 MiB", "4.00 MiB", "+4.00 MiB"]
     page.choose("process", "the test's own")
     assert page.each("#peak, #no-chart") == ["0 B", "No chart: its body allocated nothing."]
@@ -126,7 +126,7 @@ def test_each_failure_shows_its_own_figure_line_and_device(cuda, show, monkeypat
     assert page.rows("#regions") == [["attention", "8.00 MiB", "4.00 MiB", "+4.00 MiB"]]
 
     open_row("test_second_gpu")
-    assert page.each("[name=device] :checked, #unreleased") == ["cuda:1 (failed)", "4.00 MiB"]
+    assert page.each("[name=device] :checked, #unreleased") == ["cuda:1 (over its limit)", "4.00 MiB"]
     page.choose("device", "cuda:0")
     assert page.each("#unreleased-sites .remark") == ["Nothing on cuda:0. cuda:1 has 4.00 MiB."]
 

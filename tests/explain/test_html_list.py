@@ -3,10 +3,12 @@
 from functools import cache
 
 import pytest
-from small_reports import detail_of, page_of, regressed, result
+from small_reports import FINDER, detail_of, page_of, regressed, result
 from small_traces import log_of
 
 from pytest_gpumem import Figures
+from pytest_gpumem.gate.results import Entry
+from pytest_gpumem.report.html import trace_page
 from pytest_gpumem.trace import Trace
 
 pytestmark = pytest.mark.browser
@@ -34,6 +36,11 @@ def test_tests_sort_by_number_with_unknown_last(show):
     page.click("#tests tbody tr")
     page.press("ArrowDown")
     assert shown(page) == "big"
+
+
+def test_growth_is_not_shown_as_a_change_of_nothing(show):
+    page = show(page_of(result(status="growing", peak=64, baseline=Entry(64))))
+    assert page.rows("#tests")[0][1:5] == ["growing", "64 B", "", ""]
 
 
 def test_arrow_keys_move_through_a_long_list_and_leave_no_history(show):
@@ -128,3 +135,6 @@ def test_a_link_keeps_the_device(show):
     assert page.each("#peak") == show(text, link).each("#peak") == ["100 B"]
     page.type_address("#test_a&device=cuda:7")
     assert page.each(".notes li") == ["The link names the device cuda:7, which was not used here."]
+    text = trace_page(trace, "step.json", FINDER)
+    show(text).choose("device", "cuda:1")
+    assert show(text, page.evaluate("location.hash")).each("#peak") == ["100 B"]

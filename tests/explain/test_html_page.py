@@ -202,6 +202,20 @@ def test_whatever_a_user_named_stays_text(show):
     assert page.each(".lines div")[-1] == MARKUP
 
 
+def test_the_heading_names_the_rank_and_the_revision_and_why_the_run_failed(show):
+    page = show(page_of(rank=1, against="main at 1a2b3c4", failed=True, notes=["one", "two", "three"]))
+    assert page.each("header .remark")[0].endswith("rank 1 · against main at 1a2b3c4")
+    assert page.is_in_sight(".notes li:last-child")
+
+
+def test_an_unknown_process_is_not_shown_as_idle(show):
+    processes = {MARKUP: results.ProcessFigures(), "rank 0": results.ProcessFigures(peak=8)}
+    page = show(page_of(result(status="unmeasured", processes=processes)))
+    assert [[row[0], row[2]] for row in page.rows("#processes")] == [[MARKUP, "?"], ["rank 0", "8 B"]]
+    page.choose("process", "the test's own")
+    assert page.each("#peak, #no-chart") == ["?", "No chart: it could not be measured."]
+
+
 def test_a_dry_run_says_so(show):
     [banner] = show(page_of(regressed(), dry_run="H100")).each("#dry-run")
     assert banner.startswith("Dry run for H100: no GPU was used")

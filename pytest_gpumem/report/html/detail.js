@@ -41,8 +41,7 @@ function failedIn({failed_in: places = []}) {
   const links = places.slice(0, 3).map((place, index) => [index > 0 && ', ', testLink(rowsInReport[place])]);
   const rest = places.length - links.length;
   return (
-    links.length > 0 &&
-    html('p', {id: 'failed-in'}, 'It failed ', links, rest > 0 && ` and ${rest} more`, '.')
+    links.length > 0 && html('p', {id: 'failed-in'}, 'Found in ', links, rest > 0 && ` and ${rest} more`, '.')
   );
 }
 
@@ -179,7 +178,7 @@ function drawProcess(container, process, pictures, view, onChoice) {
   }
 
   const deviceText = name =>
-    process.findings.some(each => each.device === name) ? `${name} (failed)` : name;
+    process.findings.some(each => each.device === name) ? `${name} (over its limit)` : name;
   put(
     container,
     isMissing && notInReport('device', view.device),
@@ -222,7 +221,7 @@ function drawDetail(container, subject, pictures, view, onChoice) {
     draw(named(name));
   }
 
-  const processText = name => (named(name).findings.length > 0 ? `${name} (failed)` : name);
+  const processText = name => (named(name).findings.length > 0 ? `${name} (over its limit)` : name);
   put(
     container,
     subject.nodeid !== undefined &&

@@ -71,7 +71,8 @@ function unitChoice(label, kind, options) {
 
 function runNotes() {
   const notes = messages('notes', data.notes);
-  if (data.notes.length <= SHOWN_NOTES) return notes;
+  // When a run fails as a whole, a note says why.
+  if (data.failed || data.notes.length <= SHOWN_NOTES) return notes;
   return html('details', {id: 'run-notes'}, html('summary', {}, plural(data.notes.length, 'note')), notes);
 }
 

@@ -42,6 +42,7 @@ def run_page(run: Run) -> str:
         facts,
         run.notes,
         dry_run=run.dry_run,
+        failed=run.failed,
         tests=rows,
         causes=causes_of(run),
         is_merged=is_merged,

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import structs, to_builtins
 
+from pytest_gpumem.analysis.figures import Totals
 from pytest_gpumem.analysis.sites import without_class
 from pytest_gpumem.gate.comparison import entry_of
 from pytest_gpumem.gate.results import Entry, ProcessFigures, Result, Run, Violation
@@ -51,12 +52,14 @@ def _places(run: Run) -> dict[int, int]:
 def _test_row(result: Result) -> Row:
     row = _row(result, [(result, violation) for violation in result.violations])
     measured = result.measured()
-    row["own"] = asdict(measured.own) if result.processes else {}
+    # With children, no devices means that its own process was idle, unless that is what is unknown.
+    own = measured.own if result.devices or result.peak is not None else Totals()
+    row["own"] = asdict(own) if result.processes else {}
     row["processes"] = [
         _child(name, figures, result.baseline and entry_of(name, measured, result.baseline))
         for name, figures in result.processes.items()
     ]
-    if measured.own.allocations == 0:
+    if own.allocations == 0:
         return row | {"no_chart": "No chart: its body allocated nothing."}
     if result.detail is not None:
         return row | saved_picture(result.detail)
@@ -143,7 +146,8 @@ def _gated(result: Result, figure: str, violations: list[Violation]) -> Row:
     size = violations[0].actual if violations else result.peak
     baseline = next((each.baseline for each in violations if each.baseline is not None), None)
     budget = next((each.limit for each in violations if each.baseline is None), None)
-    if figure == "peak":
+    # Growth, and running out of memory, have nothing to do with the peak's limits.
+    if figure == "peak" and (violations or result.status not in ("growing", "out-of-memory")):
         baseline = result.baseline.peak if baseline is None and result.baseline else baseline
         budget = result.budgets.max_peak if budget is None else budget
     change = None if baseline is None else change_text(size, baseline)
