@@ -43,9 +43,8 @@ class CacheEntry:
             [sys.executable, sys.version, os.cpu_count(), _installed()],
             _stamps(map(str, carried)),
         ]
-        home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pytest-gpumem")
         name = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]
-        self._path = Path(os.environ.get("GPUMEM_CACHE_DIR") or home, "revisions", f"{name}.json")
+        self._path = cache_folder() / "revisions" / f"{name}.json"
 
     def read(self) -> Revision | None:
         try:
@@ -61,6 +60,11 @@ class CacheEntry:
             write_atomically(self._path, json.dumps(saved).encode())
             for old in sorted(self._path.parent.glob("*.json"), key=os.path.getmtime)[:-_KEPT]:
                 old.unlink()
+
+
+def cache_folder() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("GPUMEM_CACHE_DIR") or Path(home, "pytest-gpumem"))
 
 
 def _installed() -> list[str]:

@@ -1,0 +1,232 @@
+"""`--gpumem-against`, `bisect` and `diff`, by the recipes of docs/pull-requests.md."""
+
+import json
+import shlex
+
+import pytest
+import yaml
+
+from pytest_gpumem import dryrun
+from pytest_gpumem.cli import main
+from pytest_gpumem.version import VERSION
+
+MIB = 1 << 20
+MODEL = """
+import os, torch
+def block(size): return torch.empty(size << 20, dtype=torch.uint8, device=os.environ["DEVICE"])
+def table(): return torch.empty(1 << 20, dtype=torch.uint8, device=os.environ["DEVICE"])
+def step():
+    x = block(1)
+    return {}
+"""
+TESTS = """
+import os, pytest, model
+def test_step(): model.step()
+def test_ignored(): model.table(), model.block(1)
+def test_variable(): model.block(int(os.environ["SIZE"]))
+def test_left_out(): {left_out}
+def test_idle(): {idle}
+def test_mended(): {mended}
+def test_listed(): {listed}
+{marker}
+def test_newly_marked(): model.block(1)
+"""
+
+
+@pytest.fixture
+def clone(best, make_clone, on_path, monkeypatch):
+    """The project is in a folder of the repository, and its package in src/."""
+    monkeypatch.setenv("DEVICE", best.device)
+    (best.path / "tox.ini").unlink()
+    clone = make_clone(best.path)
+    best.path = best.path / "project"
+    clone.path = best.path
+    clone.write(
+        {".gitignore": "*.json\n*.xml\n*.md\n", "pytest.ini": "[pytest]", "src/model.py": MODEL.format("x")}
+    )
+    clone.write({"tests/test_model.py": "import model\ndef test_step(): model.step()\n"})
+    on_path(clone.path / "src")
+    monkeypatch.chdir(clone.path)
+    return clone
+
+
+def test_a_branch_is_gated_by_its_base(best, clone, scratch, recipe, tmp_path, monkeypatch):
+    conftest = "import os\nos.environ.setdefault('SIZE', '{}')"
+    old = {"left_out": "os._exit(3)", "idle": "pass", "mended": "1 / 0", "listed": "pytest.skip('later')"}
+    old_ini = f"""
+        [pytest]
+        addopts = --gpumem-update --gpumem-against=gone --gpumem-html={tmp_path}/old.html -x
+        gpumem_strict = true
+        gpumem_max_paek = 1
+        gpumem_markdown = {tmp_path}/old.md
+        log_file = {tmp_path}/old.log
+    """
+    files = {
+        "pytest.ini": old_ini,
+        "tests/conftest.py": conftest.format(1),
+        "tests/test_import.py": "import gone",
+    }
+    base = clone.commit({**files, "tests/test_model.py": TESTS.format(**old, marker="")})
+    clone.git("checkout", "-b", "topic")
+    clone.commit(
+        {
+            "pytest.ini": "[pytest]\nmarkers = big\ngpumem_ignore = *::table\ngpumem_unmeasurable = *listed",
+            "src/model.py": MODEL.format("x, x.clone()"),
+            "tests/conftest.py": conftest.format(2),
+            "tests/test_import.py": "import model\ndef test_imports(): model.block(1)",
+            "tests/test_model.py": TESTS.format(
+                **dict.fromkeys(old, "model.block(1)"), marker="@pytest.mark.big"
+            ),
+        }
+    )
+    clone.write({"tests/test_added.py": "import model\ndef test_added(): model.block(1)"})
+    (arguments,) = recipe("Gate a branch")
+    arguments += [
+        "tests/test_added.py::test_added",
+        "tests/test_model.py",
+        str(clone.path / "tests/test_import.py"),
+    ]
+    arguments += ["-k", "not left_out", "-m", "big or not big", "-p", "no:cacheprovider"]
+    git = type(clone)(clone.path.parent / ".git")
+    before = git.state()
+
+    outcome = best.run(*arguments).expect(passed=6, failed=3, deselected=1)
+    baselines = {name: entry and entry["peak"] for name, entry in outcome.each("baseline").items()}
+    assert baselines == {
+        **dict.fromkeys(["test_step", "test_ignored", "test_variable", "test_newly_marked"], MIB),
+        **dict.fromkeys(["test_added", "test_mended", "test_listed", "test_imports"]),
+        "test_idle": 0,
+    }
+    words = f"main ({base[:7]})"
+    assert {name: notes for name, notes in outcome.each("notes").items() if notes} == {
+        "test_added": [f"not compared: it is new since {words}"],
+        "test_mended": [f"not compared: it failed at {words}: ZeroDivisionError: division by zero"],
+        "test_listed": [f"not compared: it was skipped at {words}: later"],
+        "test_imports": [f"not compared: it failed at {words}: ModuleNotFoundError: No module named 'gone'"],
+    }
+    assert outcome.tests["test_step"]["violations"][0]["sites"][0]["site"] == "model.py::step"
+    assert f"Not compared with {words}: 2 failed there, 1 new, 1 skipped." in outcome.words
+    assert outcome.report["against"] == words
+    assert "--gpumem-update" not in outcome.output
+    assert (git.state(), list(scratch.glob("gpumem-*")), list(tmp_path.glob("old.*"))) == (before, [], [])
+    assert clone.git("status", "--porcelain") == "?? project/tests/test_added.py"
+
+    monkeypatch.delenv("SIZE")
+    outcome = best.run(*arguments, "--gpumem-strict")
+    assert f"the figures of {words} are from the cache" in outcome.words
+    passed = {name for name, ending in outcome.each("outcome").items() if ending == "passed"}
+    assert passed == {"test_ignored", "test_newly_marked", "test_added", "test_listed"}
+
+
+@pytest.mark.cuda
+def test_the_github_job_under_xdist(best, clone, recipe):
+    clone.commit({})
+    clone.git("update-ref", "refs/remotes/origin/main", "HEAD")
+    tests = "import model\ndef test_step(): model.step()\ndef test_new(): model.step()"
+    clone.commit({"src/model.py": MODEL.format("x, x.clone()"), "tests/test_model.py": tests})
+    command = yaml.safe_load(recipe("In GitHub Actions", "yaml"))["jobs"]["gpumem"]["steps"][-1]["run"]
+    for name, value in {
+        "$GITHUB_BASE_REF": "main",
+        "$GITHUB_STEP_SUMMARY": "job.md",
+        "$ACCEPTED": "",
+    }.items():
+        command = command.replace(name, value)
+    gpu = (
+        f"--gpumem-dry-run={dryrun.active().name}" if dryrun.active() else ""
+    )  # this process has one already
+    arguments = shlex.split(command.replace("--gpumem-dry-run=h100", gpu))[1:]
+    outcome = best.run(*arguments, "-p", "xdist", "-n1").expect(passed=1, failed=1)
+    assert outcome.each("status") == {"test_step": "regressed", "test_new": "new"}
+    assert outcome.tests["test_new"]["note_kinds"] == ["not-at-base"]
+    assert (clone.path / "job.md").read_text().count("regressed") == 2  # its row, and the count
+
+
+def test_a_base_that_gives_nothing_never_passes(best, clone):
+    test = {"tests/test_model.py": "import model\ndef test_step(): model.step()"}
+    nothing = clone.commit({"tests/test_model.py": None})
+    crash = clone.commit({**test, "conftest.py": "import os\nprint('last words', flush=True)\nos.abort()"})
+    broken = clone.commit({"conftest.py": None, "tests/test_model.py": "import gone"})
+    clone.commit(test)
+    for arguments, code, text in [
+        ([crash, "-s"], 4, f"pytest was killed by signal 6 at {crash[:7]}. Leave out what it can't run"),
+        ([broken], 4, "nothing to compare with. Select tests that pass there"),
+        ([nothing], 0, f"No test was compared with {nothing[:7]}."),
+        ([nothing, "--gpumem-strict"], 1, "this run fails, because it compared no test"),
+        (["mian"], 4, "--gpumem-against: 'mian' is no revision"),
+        ([""], 4, "the revision is empty"),
+        (["main", "--gpumem-update"], 4, "a run against main uses none"),
+        (["main", "--gpumem-prune"], 4, "a run against main uses none"),
+        ([crash, "--collect-only"], 0, "1 test collected"),
+    ]:
+        outcome = best.run(f"--gpumem-against={arguments[0]}", *arguments[1:])
+        assert (outcome.code, text in outcome.words) == (code, True), outcome.output
+        assert ("| last words" in outcome.output) == ("-s" in arguments)
+
+
+def test_bisect_names_the_commit_and_skips_what_it_cannot_measure(best, clone, recipe, scratch, capsys):
+    clone.commit({}, "Release 1.0")
+    clone.git("tag", "v1.0")
+    clone.commit({}, "Tidy the docs")
+    broken = clone.commit({"src/model.py": MODEL.format("cache")}, "Start on the cache")
+    clone.commit({"src/model.py": MODEL.format("x")}, "Finish the cache")
+    guilty = clone.commit({"src/model.py": MODEL.format("x, x.clone()")}, "Keep a copy of the activations")
+    before = clone.state()
+    (arguments,) = recipe("Find the guilty commit")
+
+    assert main([*arguments, *best.options]) == 0
+    output = capsys.readouterr().out
+    assert f"skipped {broken[:7]} Start on the cache" in output
+    assert f"test_step failed at {broken[:7]}: NameError: name 'cache' is not defined" in output
+    assert f"{guilty} is the first bad commit: Keep a copy of the activations" in output
+    assert output.endswith(recipe("Find the guilty commit", "text").split("\n\n")[-1])
+    assert (clone.state(), list(scratch.glob("gpumem-*"))) == (before, [])
+
+    for words, text in [
+        ("", "one or two revisions"),
+        ("v1.0 -k x", "one or two"),
+        ("HEAD v1.0", "older revision"),
+    ]:
+        assert main(["bisect", *words.split()]) == 2
+        assert text in capsys.readouterr().err
+
+
+def test_diff_compares_two_reports(best, clone, recipe, capsys):
+    source = "import model\ndef test_step(): model.step()\ndef test_same(): model.block(1)\n"
+    source += "def test_less(): model.block({})\ndef test_{}(): pass\n"
+    first, second, diff = recipe("Compare two reports")
+    clone.write({"tests/test_model.py": source.format(3, "gone")})
+    best.run(*first, report=False)
+    clone.write(
+        {"tests/test_model.py": source.format(1, "added"), "src/model.py": MODEL.format("x, x.clone()")}
+    )
+    best.run(*second, report=False)
+    capsys.readouterr()
+
+    assert main(diff) == 0
+    assert [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()] == [
+        "old new change test",
+        "1.00 MiB 2.00 MiB +1.00 MiB tests/test_model.py::test_step",
+        "src/model.py:6",
+        "return x, x.clone()",
+        "3.00 MiB 1.00 MiB -2.00 MiB tests/test_model.py::test_less",
+        "",
+        "only in OLD: tests/test_model.py::test_gone",
+        "only in NEW: tests/test_model.py::test_added",
+        "1 grew, 1 fell, 1 within tolerance",
+    ]
+    assert main([*diff, "--json"]) == 0
+    changes = json.loads(capsys.readouterr().out)["changes"]
+    assert [(each["old"], each["new"]) for each in changes] == [(MIB, 2 * MIB), (3 * MIB, MIB)]
+    other = (clone.path / "new.json").read_text().replace("test_model", "test_other")
+    clone.write({"trace.json": '{"traceEvents": []}', "other.json": other})
+    for name, text in [
+        ("trace.json", "is not a gpumem report"),
+        ("other.json", "no test was measured in both"),
+    ]:
+        assert main(["diff", "old.json", name]) == 2
+        assert text in capsys.readouterr().err
+
+
+def test_version(capsys):
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out == f"pytest-gpumem {VERSION}\n"
