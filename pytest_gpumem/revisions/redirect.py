@@ -74,12 +74,10 @@ class Redirect:
             inner = list(dict.fromkeys([dirname(origin), *moved_folders])) if folders else None
             return spec_from_file_location(name, origin, submodule_search_locations=inner)
         # It has moved since, as into src/ or from a module to a package, or it is new.
-        if found := PathFinder.find_spec(name, layout.roots if path is None else self._in_checkout(path)):
+        found = PathFinder.find_spec(name, [layout.moved(each) or each for each in path or layout.roots])
+        if found is not None and found.origin and layout.moved(found.origin) is None:
             return found
         raise ModuleNotFoundError(f"No module named {name!r} at this revision", name=name)
-
-    def _in_checkout(self, folders: Sequence[str]) -> list[str]:
-        return [self._layout.moved(folder) or folder for folder in folders]
 
 
 def record_imports() -> None:

@@ -120,7 +120,7 @@ def test_a_branch_is_gated_by_its_base(best, clone, scratch, recipe, tmp_path, m
 
 @pytest.mark.cuda
 def test_the_github_job_under_xdist(best, clone, recipe):
-    clone.commit({})
+    clone.commit({"pytest.ini": "[pytest]\npythonpath = src"})
     clone.git("update-ref", "refs/remotes/origin/main", "HEAD")
     tests = "import model\ndef test_step(): model.step()\ndef test_new(): model.step()"
     clone.commit({"src/model.py": MODEL.format("x, x.clone()"), "tests/test_model.py": tests})

@@ -73,7 +73,7 @@ def test_a_checkout_has_submodules_and_build_products_and_touches_nothing(make_c
     library.commit({"lib.py": "new"})
     clone.git("submodule", "update", "--remote")
     clone.commit({"pkg/a.py": "new"})
-    clone.git("sparse-checkout", "set", "pkg", "vendor")
+    clone.git("sparse-checkout", "set", "--no-cone", "/*", "!/far")
     clone.git("config", "core.splitIndex", "true")
     clone.write({"pkg/_version.py": "1", "vendor/x.so": "", "env/pyvenv.cfg": "", ".c/x": "", "new.py": ""})
     with (clone.path / "weights.bin").open("wb") as file:
