@@ -73,18 +73,10 @@ class AgainstPlugin:
         self._has_run, base = True, self._base
         if not plan.tests:
             return
-        ran = []
-
-        def announce() -> None:
-            ran.append(True)
-            self._say(f"running the selected tests at {base.words} first")
-
+        plan.seed = _random_seed(self._config, self._settings)  # under xdist, the plan has another process's
         use_cache = not self._config.getoption("cacheclear", False)
-        revision = Runner(self._repository, plan, self._environment, use_cache=use_cache).measure(
-            base, announce
-        )
-        if not ran:
-            self._say(f"the figures of {base.words} are from the cache (--cache-clear measures them again)")
+        runner = Runner(self._repository, plan, self._environment, use_cache=use_cache)
+        revision = runner.measure(base, self._say)
         entries = entries_of(revision.run)
         absent = absences(plan.tests, revision, base.words)
         failures = [f"{test} {each.text}" for test, each in absent.items() if each.kind == "failed"]
@@ -152,14 +144,20 @@ def plan_of(config: pytest.Config, items: Sequence[pytest.Item], settings: Setti
         given=given,
         tests=[key_of_test(path, name_of(item)) for item in items if (path := path_of(item)) is not None],
         settings=list(_settings_as_arguments(config, settings)),
+        seed=_random_seed(config, settings),
         outputs=[str(folder / path) for path in outputs if path],
         head=head,
     )
 
 
+def _random_seed(config: pytest.Config, settings: Settings) -> int | None:
+    seed = config.getoption("randomly_seed", None)
+    return seed if settings.seed is None and isinstance(seed, int) else None
+
+
 def _is_on_path(folder: Path) -> bool:
     """Not by a conftest or the ini file, which the revision has its own of."""
-    by_module = getattr(sys.modules["__main__"].__spec__, "name", None) is not None
+    by_module = getattr(sys.modules.get("__main__"), "__spec__", None) is not None
     return "" in sys.path or (by_module and str(folder) in sys.path)
 
 

@@ -48,6 +48,7 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
         order = msgspec.convert(json.loads(Path(file).read_bytes()), Order)
         given = {setting.partition("=")[0] for setting in order.settings}
         values |= {**_RUN_THEM_ALL, **{option.key: None for option in OPTIONS if option.flag not in given}}
+        values |= {} if order.seed is None else {"randomly_seed": order.seed}
         config.args = order.paths
         config.pluginmanager.register(OrderedRun(config, order))
     for name, value in values.items():

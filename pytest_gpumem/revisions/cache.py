@@ -21,6 +21,7 @@ _OF_NO_CONSEQUENCE = re.compile(
     r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|WINDOWID|GPG_TTY|HOSTNAME|INVOCATION_ID|JOURNAL_STREAM|SYSTEMD_EXEC_PID"
     r"|PYTEST_(CURRENT_TEST|VERSION)|(GITHUB|RUNNER|ACTIONS|CI|GITLAB|SSH|XDG_SESSION|VSCODE)_.*|(TERM|TMUX).*"
 )
+_ONLY_FOR_SHOW = re.compile(r"-[vqx]+|-r[a-zA-Z]+|--(tb|color|durations|maxfail|junit-?xml)=.*")
 
 
 class _Saved(msgspec.Struct):
@@ -36,8 +37,8 @@ class CacheEntry:
         carried = [*map(top.joinpath, ignored.linked), *(f for each in ignored.copied.values() for f in each)]
         key = [
             commit,
-            [plan.rootdir, plan.folder, plan.folder_is_on_path, plan.tests, plan.settings],
-            [arg for arg in plan.args if arg not in plan.given],
+            [plan.rootdir, plan.folder, plan.folder_is_on_path, plan.tests, plan.settings, plan.seed],
+            [arg for arg in plan.args if arg not in plan.given and not _ONLY_FOR_SHOW.fullmatch(arg)],
             msgspec.to_builtins(plan.head),
             {name: value for name, value in environment.items() if not _OF_NO_CONSEQUENCE.fullmatch(name)},
             [sys.executable, sys.version, os.cpu_count(), _installed()],

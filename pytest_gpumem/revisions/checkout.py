@@ -21,7 +21,7 @@ class Ignored(NamedTuple):
     copied: dict[str, list[str]]
     """Build products such as `_version.py`, and small data; each with the files in it."""
     linked: list[str]
-    """Those that are too large to copy."""
+    """Those that are too large to copy, and clones of other projects."""
     left: list[str]
     """Environments and tools' caches."""
 
@@ -63,7 +63,9 @@ def _submodules(repository: Repository, commit: str) -> Iterator[tuple[str, str,
 
 def find_ignored(repository: Repository, outputs: Collection[str]) -> Ignored:
     """`outputs` are the run's own reports, which no test reads."""
-    found = Ignored({}, [], [])
+    # Of the untracked, only a repository of its own is listed as a folder: a dependency, cloned in here.
+    untracked = repository.paths("ls-files", "-o", "--exclude-standard")
+    found = Ignored({}, [path.rstrip("/") for path in untracked if path.endswith("/")], [])
     for path in _ignored_paths(repository):
         source = repository.top / path
         if source.name == "__pycache__" or source.name.startswith(".coverage") or str(source) in outputs:

@@ -1,12 +1,14 @@
 """Prepare a revision's imports, and check afterwards that its run really had that revision's code."""
 
+import filecmp
 import json
 import os
+import re
 import shutil
-import sys
 import sysconfig
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
+from shlex import quote
 from typing import NamedTuple
 
 from pytest_gpumem.errors import GpumemError
@@ -69,24 +71,27 @@ def verify(layout: Layout, ignored: Ignored, startup: Path, words: str) -> Impor
     for name, file in sorted(modules):
         real, package = os.path.realpath(file), name.partition(".")[0]
         is_copied = any(is_inside(real, copy) for copy in copies)
-        if is_inside(real, layout.checkout) and not is_copied:
-            continue
-        if not is_inside(real, str(startup.parent)):
+        if not is_copied:
+            if is_inside(real, str(startup.parent)):  # the commit's own, or made by a test
+                continue
             found.outside.append(real)
         if package in redirect.OURS or (package == "__main__" and not file.endswith(".py")):
             continue
         if layout.moved(real) is not None:
             raise GpumemError(
-                f"the run at {words} imported today's {os.path.relpath(real)}, so it measured a mixture. "
+                f"the run at {words} imported today's {_to_type(real)}, so it measured a mixture. "
                 "Something loads that file by its full path: have it use `import`, or a relative path."
             )
         if real.endswith(tuple(EXTENSION_SUFFIXES)):
-            if is_copied or is_inside(file, layout.checkout) or _source_of(package, layout):
+            if is_inside(file, layout.checkout) or _source_of(package, layout):
                 found.extensions.append(name)
-        elif package not in sys.stdlib_module_names and package != "__main__":
-            source = _source_of(name, layout)
-            if source is not None and not source.samefile(real):
-                raise _installed_copy(name, real, source, layout, words)
+        elif (source := _source_of(name, layout)) and _is_copy(Path(real), source, package, layout):
+            project = _in_working_tree(_project_of(source, layout), layout)
+            raise GpumemError(
+                f"the tests import {package} from {_in_working_tree(Path(real), layout)}, a copy that stays "
+                f"the same at {words}, so nothing would be compared. "
+                f"Install this checkout: pip install -e {quote(_to_type(project))}"
+            )
     return found
 
 
@@ -96,13 +101,29 @@ def _source_of(name: str, layout: Layout) -> Path | None:
     return next(map(Path, filter(os.path.isfile, files)), None)
 
 
-def _installed_copy(name: str, file: str, source: Path, layout: Layout, words: str) -> GpumemError:
-    checkout = Path(layout.checkout)
-    folders = (folder for folder in source.parents if folder.is_relative_to(checkout))
-    project = next((each for each in folders if _PROJECT_FILES.intersection(os.listdir(each))), checkout)
-    project = layout.top / project.relative_to(checkout)
-    return GpumemError(
-        f"the tests import {name} from {file.replace(layout.checkout, layout.top)}, a copy that stays "
-        f"the same at {words}, so nothing would be compared. Install this checkout: "
-        f"pip install -e {os.path.join(os.curdir, os.path.relpath(project)).removesuffix(os.sep + os.curdir)}"
-    )
+def _is_copy(file: Path, source: Path, package: str, layout: Layout) -> bool:
+    """The name alone doesn't tell: a project may have an `evaluate.py`, and use the library `evaluate`."""
+    if file.name != source.name or not file.is_file() or file.samefile(source):
+        return False
+    versions = [each for each in (source, _in_working_tree(source, layout)) if each.is_file()]
+    if file.stat().st_size and any(filecmp.cmp(file, each, shallow=False) for each in versions):
+        return True
+    named = re.compile(rf"""\bname\s*=\s*["']?{re.escape(package).replace("_", "[-_.]")}(?![\w.-])""", re.I)
+    settings = (_project_of(source, layout) / name for name in _PROJECT_FILES)
+    return any(each.is_file() and named.search(each.read_text("utf-8", "replace")) for each in settings)
+
+
+def _project_of(source: Path, layout: Layout) -> Path:
+    folders = (folder for folder in source.parents if folder.is_relative_to(layout.checkout))
+    projects = (folder for folder in folders if _PROJECT_FILES.intersection(os.listdir(folder)))
+    return next(projects, Path(layout.checkout))
+
+
+def _in_working_tree(path: Path, layout: Layout) -> Path:
+    return layout.top / path.relative_to(layout.checkout) if path.is_relative_to(layout.checkout) else path
+
+
+def _to_type(path: str | Path) -> str:
+    if not is_inside(str(path), os.getcwd()):
+        return str(path)
+    return os.curdir if Path(path) == Path.cwd() else os.path.join(os.curdir, os.path.relpath(path))

@@ -24,6 +24,8 @@ class Plan(Struct, kw_only=True):
     """Each as `key_of_test` spells it, in the order in which they run."""
     settings: list[str]
     """Arguments that have the revision measured as the working tree is, whatever its own ini file says."""
+    seed: int | None = None
+    """pytest-randomly's, which would otherwise give each side other shapes."""
     outputs: list[str]
     """The reports that the user's run writes."""
     head: Run
@@ -36,6 +38,7 @@ class Order(Struct):
     paths: list[str]
     tests: list[str]
     settings: list[str]
+    seed: int | None
     endings_file: str
 
 

@@ -1,11 +1,12 @@
 """Run a pytest in a scratch folder, and leave neither behind, however the run ends."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,6 +16,7 @@ from pytest_gpumem.report.trace_text import printable
 
 _STOPPING = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _GRACE_SECONDS = 2
+_PROGRESS_SECONDS = 60
 _SHOWN_LINES = 25
 _WITHOUT_FOLDER_ON_PATH = (
     "import sys; sys.path[:] = filter(None, sys.path); import pytest; sys.exit(pytest.main())"
@@ -69,7 +71,13 @@ class Finished(NamedTuple):
 
 
 def run_pytest(
-    args: Sequence[str], folder: Path, environment: Mapping[str, str], log: Path, *, folder_is_on_path: bool
+    args: Sequence[str],
+    folder: Path,
+    environment: Mapping[str, str],
+    log: Path,
+    *,
+    folder_is_on_path: bool,
+    on_progress: Callable[[str], None] = lambda percent: None,
 ) -> Finished:
     start = ["-m", "pytest"] if folder_is_on_path else ["-c", _WITHOUT_FOLDER_ON_PATH]
     with log.open("wb") as output:
@@ -83,7 +91,11 @@ def run_pytest(
             start_new_session=True,  # so that its workers and its tests' children can be ended with it
         )
         try:
-            process.wait()
+            while process.returncode is None:
+                try:
+                    process.wait(_PROGRESS_SECONDS)
+                except subprocess.TimeoutExpired:
+                    on_progress([b"0%", *re.findall(rb"\[ *(\d+%)\]", log.read_bytes())][-1].decode())
         finally:
             _end(process)
     return Finished(process.returncode, log.read_text("utf-8", "replace"))

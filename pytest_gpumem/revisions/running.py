@@ -12,7 +12,7 @@ from pytest_gpumem.errors import GpumemError
 from pytest_gpumem.report.saved import read_report
 from pytest_gpumem.revisions import imports
 from pytest_gpumem.revisions.cache import CacheEntry
-from pytest_gpumem.revisions.checkout import Ignored, carry_over, check_out, find_ignored
+from pytest_gpumem.revisions.checkout import carry_over, check_out, find_ignored
 from pytest_gpumem.revisions.git import Commit, Repository, without_location
 from pytest_gpumem.revisions.plan import PLUGIN, Ending, Order, Plan, Revision
 from pytest_gpumem.revisions.processes import Finished, run_pytest, scratch_folder
@@ -59,21 +59,25 @@ class Runner:
     def __init__(
         self, repository: Repository, plan: Plan, environment: Mapping[str, str], *, use_cache: bool = True
     ) -> None:
+        if not Path(os.path.realpath(plan.rootdir)).is_relative_to(repository.top):
+            raise GpumemError(
+                f"pytest's rootdir, {plan.rootdir}, is outside this repository. Pass --rootdir=."
+            )
         self._repository = repository
         self._plan = plan
         self._environment = _own(environment)
         self._use_cache = use_cache
         self._ignored = find_ignored(repository, set(map(os.path.realpath, plan.outputs)))
 
-    def measure(self, commit: Commit, on_start: Callable[[], None] = lambda: None) -> Revision:
-        """`on_start` is called unless the answer is in the cache."""
+    def measure(self, commit: Commit, say: Callable[[str], None] = lambda text: None) -> Revision:
         entry = CacheEntry(commit.id, self._plan, self._environment, self._repository.top, self._ignored)
         if self._use_cache and (revision := entry.read()):
+            say(f"the figures of {commit.words} are from the cache (--cache-clear measures them again)")
             return revision
-        on_start()
+        say(f"running the selected tests at {commit.words} first")
         try:
             with scratch_folder() as scratch:
-                revision, imported = self._run(commit, scratch, self._ignored)
+                revision, imported = self._run(commit, scratch, say)
         except OSError as error:
             raise GpumemError(
                 f"{commit.words} can't be checked out: {error}. Set TMPDIR to a folder with room for it."
@@ -82,8 +86,8 @@ class Runner:
             entry.write(revision, imported)
         return revision
 
-    def _run(self, commit: Commit, scratch: Path, ignored: Ignored) -> tuple[Revision, list[str]]:
-        plan, top = self._plan, self._repository.top
+    def _run(self, commit: Commit, scratch: Path, say: Callable[[str], None]) -> tuple[Revision, list[str]]:
+        plan, top, ignored = self._plan, self._repository.top, self._ignored
         checkout, startup = scratch / "checkout" / top.name, scratch / "startup"
         check_out(self._repository, commit.id, checkout)
         rootdir = checkout / Path(os.path.realpath(plan.rootdir)).relative_to(top)
@@ -100,7 +104,9 @@ class Runner:
         settings = [*plan.settings, "--gpumem-warn", f"--gpumem-json={report}"]
         paths = (layout.moved(path) or path for path in plan.given.values())
         existing = list(dict.fromkeys(filter(os.path.exists, paths))) or [str(rootdir)]
-        order.write_text(json.dumps(msgspec.to_builtins(Order(existing, tests, settings, str(endings)))))
+        order.write_text(
+            json.dumps(msgspec.to_builtins(Order(existing, tests, settings, plan.seed, str(endings))))
+        )
         ours = [f"-p{PLUGIN}", f"--revision-order={order}", f"--rootdir={rootdir}", *settings]
         ours.append(f"--basetemp={scratch / 'tmp'}")
         search_path = filter(None, [str(startup), self._environment.get("PYTHONPATH")])
@@ -110,6 +116,7 @@ class Runner:
             {**self._environment, "PYTHONPATH": os.pathsep.join(search_path)},
             scratch / "log",
             folder_is_on_path=plan.folder_is_on_path,
+            on_progress=lambda percent: say(f"{percent} done at {commit.words}"),
         )
         if finished.code not in _RAN_TO_ITS_END or not (report.exists() and endings.exists()):
             finished = finished._replace(output=finished.output.replace(f"{checkout}{os.sep}", ""))

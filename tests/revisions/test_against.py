@@ -120,7 +120,8 @@ def test_a_branch_is_gated_by_its_base(best, clone, scratch, recipe, tmp_path, m
 
 @pytest.mark.cuda
 def test_the_github_job_under_xdist(best, clone, recipe):
-    clone.commit({"pytest.ini": "[pytest]\npythonpath = src"})
+    drawing = "import random, model\ndef test_draws(): model.block(1)[: random.randrange(1, 1 << 20)].clone()"
+    clone.commit({"pytest.ini": "[pytest]\npythonpath = src", "tests/test_drawing.py": drawing})
     clone.git("update-ref", "refs/remotes/origin/main", "HEAD")
     tests = "import model\ndef test_step(): model.step()\ndef test_new(): model.step()"
     clone.commit({"src/model.py": MODEL.format("x, x.clone()"), "tests/test_model.py": tests})
@@ -135,8 +136,9 @@ def test_the_github_job_under_xdist(best, clone, recipe):
         f"--gpumem-dry-run={dryrun.active().name}" if dryrun.active() else ""
     )  # this process has one already
     arguments = shlex.split(command.replace("--gpumem-dry-run=h100", gpu))[1:]
-    outcome = best.run(*arguments, "-p", "xdist", "-n1").expect(passed=1, failed=1)
-    assert outcome.each("status") == {"test_step": "regressed", "test_new": "new"}
+    outcome = best.run(*arguments, "-p", "xdist", "-n1", "-p", "randomly").expect(passed=2, failed=1)
+    assert outcome.each("status") == {"test_step": "regressed", "test_new": "new", "test_draws": "ok"}
+    assert outcome.tests["test_draws"]["baseline"]["peak"] == outcome.tests["test_draws"]["peak"]
     assert outcome.tests["test_new"]["note_kinds"] == ["not-at-base"]
     assert (clone.path / "job.md").read_text().count("regressed") == 2  # its row, and the count
 

@@ -76,6 +76,7 @@ def test_a_checkout_has_submodules_and_build_products_and_touches_nothing(make_c
     clone.git("sparse-checkout", "set", "--no-cone", "/*", "!/far")
     clone.git("config", "core.splitIndex", "true")
     clone.write({"pkg/_version.py": "1", "vendor/x.so": "", "env/pyvenv.cfg": "", ".c/x": "", "new.py": ""})
+    make_clone("clone/other", library.path.as_uri())
     with (clone.path / "weights.bin").open("wb") as file:
         file.truncate(33 << 20)
     monkeypatch.setenv("GIT_INDEX_FILE", str(clone.path / ".git/index"))  # as in a pre-commit hook
@@ -85,7 +86,7 @@ def test_a_checkout_has_submodules_and_build_products_and_touches_nothing(make_c
     assert (Repository(folder).find("HEAD"), Repository(folder).changed_since(base)) == (base, set())
     carry_over(find_ignored(repository, ()), clone.path, folder)
     assert [(folder / name).read_text() for name in ("pkg/a.py", "far/b.py", "vendor/lib.py")] == ["old"] * 3
-    assert {path.name for path in folder.glob("[!.]*")} == {"pkg", "far", "vendor", "weights.bin"}
+    assert {path.name for path in folder.glob("[!.]*")} == {"pkg", "far", "vendor", "other", "weights.bin"}
     assert (folder / "vendor/x.so").exists()
     assert (folder / "weights.bin").is_symlink()
     assert (folder / "pkg/_version.py").write_text("2") == 1
@@ -179,6 +180,14 @@ def test_an_installed_copy_is_refused(run_at_base, where):
 
     with pytest.raises(GpumemError, match=rf"import pkg from .*/clone/.*{where}/pkg/.* pip install -e "):
         run_at_base(by_copy, "import pkg.core")
+
+
+def test_a_library_may_have_the_name_of_a_projects_folder(run_at_base):
+    def with_library(site, src):
+        (site / "pkg").mkdir()
+        (site / "pkg/__init__.py").write_text("print('library')")
+
+    assert run_at_base(with_library, "import pkg")[0] == ["library"]
 
 
 def test_a_file_that_is_loaded_by_its_path_is_refused(run_at_base):
