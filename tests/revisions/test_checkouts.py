@@ -253,8 +253,8 @@ from pytest_gpumem.gate.results import Run
 from pytest_gpumem.revisions import git, plan, running
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it for a job in the background
 here, head = pathlib.Path.cwd(), Run(platform="cpu", torch="")
-what = plan.Plan(rootdir=str(here), folder=str(here), folder_is_on_path=False, args=["-p", "gpumem"], given={},
-    tests=["test_it.py::test_it"], settings=[], outputs=[], head=head)
+what = plan.Plan(rootdir=str(here), folder=str(here), folder_is_on_path=False, args=["-p", "gpumem"],
+    given={}, tests=["test_it.py::test_it"], settings=[], outputs=[], head=head)
 repository = git.Repository(here)
 running.Runner(repository, what, os.environ).measure(repository.resolve("HEAD"))
 """
