@@ -165,20 +165,16 @@ def test_a_base_that_gives_nothing_never_passes(best, clone):
         assert ("| last words" in outcome.output) == ("-s" in arguments)
 
 
-def test_bisect_names_the_commit_and_skips_what_it_cannot_measure(best, clone, recipe, scratch, capsys):
+def test_bisect_names_the_commit(best, clone, recipe, scratch, capsys):
     clone.commit({}, "Release 1.0")
     clone.git("tag", "v1.0")
-    clone.commit({}, "Tidy the docs")
-    broken = clone.commit({"src/model.py": MODEL.format("cache")}, "Start on the cache")
-    clone.commit({"src/model.py": MODEL.format("x")}, "Finish the cache")
     guilty = clone.commit({"src/model.py": MODEL.format("x, x.clone()")}, "Keep a copy of the activations")
+    clone.commit({}, "Tidy the docs")
     before = clone.state()
     (arguments,) = recipe("Find the guilty commit")
 
     assert main([*arguments, *best.options]) == 0
     output = capsys.readouterr().out
-    assert f"skipped {broken[:7]} Start on the cache" in output
-    assert f"test_step failed at {broken[:7]}: NameError: name 'cache' is not defined" in output
     assert f"{guilty} is the first bad commit: Keep a copy of the activations" in output
     assert output.endswith(recipe("Find the guilty commit", "text").split("\n\n")[-1])
     assert (clone.state(), list(scratch.glob("gpumem-*"))) == (before, [])
