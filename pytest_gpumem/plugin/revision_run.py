@@ -57,6 +57,11 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
     return (yield)
 
 
+def pytest_sessionstart(session: pytest.Session) -> None:
+    if session.config.getoption("revision_plan") and hasattr(session.config, "cache"):
+        vars(session.config.cache)["set"] = lambda key, value: None  # it is the user's, and --lf reads it
+
+
 def pytest_sessionfinish(session: pytest.Session) -> None:
     config, file = session.config, session.config.getoption("revision_plan")
     may_go_on = config.getoption("continue_on_collection_errors") and session.exitstatus == 1

@@ -44,8 +44,9 @@ def collect_plan(
     with scratch_folder() as scratch:
         file = scratch / "plan.json"
         ours = [f"-p{PLUGIN}", f"--revision-plan={file}", "--gpumem", "--collect-only"]
+        environment = {**_own(environment), "PYTHONDONTWRITEBYTECODE": "1"}
         finished = run_pytest(
-            _with(args, ours), folder, _own(environment), scratch / "log", folder_is_on_path=folder_is_on_path
+            _with(args, ours), folder, environment, scratch / "log", folder_is_on_path=folder_is_on_path
         )
         if not file.exists():
             text = f"pytest {finished.how()} as it collected the working tree's tests"

@@ -1,7 +1,9 @@
 """`--gpumem-against`, `bisect` and `diff`, by the recipes of docs/pull-requests.md."""
 
 import json
+import os
 import shlex
+from unittest import mock
 
 import pytest
 import yaml
@@ -50,7 +52,7 @@ def clone(best, make_clone, on_path, monkeypatch):
     return clone
 
 
-def test_a_branch_is_gated_by_its_base(best, clone, scratch, recipe, tmp_path, monkeypatch):
+def test_a_branch_is_gated_by_its_base(best, clone, scratch, recipe, tmp_path):
     conftest = "import os\nos.environ.setdefault('SIZE', '{}')"
     old = {"left_out": "os._exit(3)", "idle": "pass", "mended": "1 / 0", "listed": "pytest.skip('later')"}
     old_ini = f"""
@@ -90,7 +92,8 @@ def test_a_branch_is_gated_by_its_base(best, clone, scratch, recipe, tmp_path, m
     git = type(clone)(clone.path.parent / ".git")
     before = git.state()
 
-    outcome = best.run(*arguments).expect(passed=6, failed=3, deselected=1)
+    with mock.patch.dict(os.environ):  # the conftest sets a variable, and so does an older torch
+        outcome = best.run(*arguments).expect(passed=6, failed=3, deselected=1)
     baselines = {name: entry and entry["peak"] for name, entry in outcome.each("baseline").items()}
     assert baselines == {
         **dict.fromkeys(["test_step", "test_ignored", "test_variable", "test_newly_marked"], MIB),
@@ -111,7 +114,6 @@ def test_a_branch_is_gated_by_its_base(best, clone, scratch, recipe, tmp_path, m
     assert (git.state(), list(scratch.glob("gpumem-*")), list(tmp_path.glob("old.*"))) == (before, [], [])
     assert clone.git("status", "--porcelain") == "?? project/tests/test_added.py"
 
-    monkeypatch.delenv("SIZE")
     outcome = best.run(*arguments, "--gpumem-strict")
     assert f"the figures of {words} are from the cache" in outcome.words
     passed = {name for name, ending in outcome.each("outcome").items() if ending == "passed"}

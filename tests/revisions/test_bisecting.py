@@ -1,4 +1,4 @@
-"""The search, over real histories. Each commit's figures are written in a file, in place of a run of pytest."""
+"""The search, over real histories. Each commit has its figures in a file, in place of a run of pytest."""
 
 import json
 
