@@ -15,12 +15,15 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        stage: [lint, cuda, cpu]
+        stage: [lint, cuda, cpu, oldest, newest, installs]
     steps:
       - uses: actions/checkout@v7
       - uses: actions/setup-python@v7
         with:
-          python-version: "3.11"
+          python-version: |  # the last is the default
+            3.10
+            3.13
+            3.11
       - run: .ci/run ${{ matrix.stage }}
         env:
           CPU_TORCH_INDEX: https://download.pytorch.org/whl/cpu
