@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pytest_gpumem import dryrun
+from pytest_gpumem.dryrun import values
 
 pytestmark = [pytest.mark.cuda, pytest.mark.dryrun]
 
@@ -80,8 +81,19 @@ def test_torchs_settings_choose_among_the_real_engines(scratch):
         _, without_tensor_cores, _ = scratch(lambda: functional.conv2d(image, weight))
     image, weight = (each.to(memory_format=torch.channels_last) for each in (image, weight))
     _, channels_last, kinds = scratch(lambda: functional.conv2d(image, weight))
-    assert max(without_tensor_cores, channels_last) < image.nbytes // 2 < plain
+    assert channels_last < image.nbytes // 2 < plain != without_tensor_cores
     assert not kinds & BOUNDS
+
+
+def test_a_pointwise_convolution_is_a_matrix_product_and_a_bound_if_cublas_may_take_a_workspace(scratch):
+    def convolve(*shape):
+        image = torch.empty(*shape, device="cuda", dtype=torch.float16)
+        weight = image.new_empty(64, shape[1], 1, 1)
+        return scratch(lambda: functional.conv2d(image, weight))[1:]
+
+    with values.account(0):
+        assert convolve(32, 256, 56, 56) == (0, set() if cudnn_knows_the_card() else {"cuDNN"})
+        assert convolve(128, 64, 1, 8256) == (0, {"cuDNN"})
 
 
 def test_attentions_backward_pass_sums_the_querys_gradient_in_float32(scratch):

@@ -1,8 +1,8 @@
 /* cuDNN's graph interface, which torch uses for convolutions and attention.
  *
  * From 9.8 the real library can choose engines for a card that it is only told about. So each descriptor has
- * a real one behind it, and torch picks among the real engines and allocates their workspaces. Plans are
- * never built: that compiles kernels, for seconds, and an engine's configuration already has the size.
+ * a real one behind it, and torch picks among the real engines and allocates their workspaces. A plan is
+ * seldom built: that compiles kernels, for seconds, and an engine's configuration already has the size.
  *
  * A descriptor that the real library refuses is blank, and so is whatever is made from it. It gives back what
  * it was told, and has one engine, with no quirks and no workspace. Running that is reported. */
@@ -10,7 +10,16 @@
 
 /* From cudnn_graph.h, which needs headers that the wheels leave out. */
 enum { BAD_PARAMETER = 2000, NOT_SUPPORTED = 3000, ALLOCATION_FAILED = 4003 };
-enum { CONVOLUTION = 1, ENGINE = 2, HEURISTIC = 4, PLAN = 5, VARIANT_PACK = 16, CARD = 38 };
+enum {
+  CONVOLUTION = 1,
+  ENGINE = 2,
+  CONFIG = 3,
+  HEURISTIC = 4,
+  PLAN = 5,
+  KNOB = 7,
+  VARIANT_PACK = 16,
+  CARD = 38
+};
 enum { FALLBACK_MODE = 2 };
 enum {
   BOOLEAN = 2,
@@ -32,6 +41,7 @@ enum {
   CONFIG_SHARED_MEMORY = 304,
   PLAN_CONFIG = 401,
   PLAN_WORKSPACE = 402,
+  PLAN_CARD = 407,
   GRAPH_ENGINE_COUNT = 802,
   ENGINE_INDEX = 1301,
   ENGINE_KNOBS = 1302,
@@ -49,11 +59,12 @@ struct attribute {
 };
 struct descriptor {
   int kind;
-  void *real; /* NULL if it is blank. A plan has none. */
+  void *real; /* NULL if it is blank. */
   struct attribute *attributes;
+  bool is_final;
   bool convolves;   /* it is a convolution, or is made from one */
   bool is_fallback; /* of a heuristic */
-  bool is_sized;    /* of a plan, as is the next */
+  bool is_exact;    /* of a plan, as is the next */
   int64_t workspace;
 };
 
@@ -98,7 +109,7 @@ static void describe_card(struct cudaDeviceProp *p, char *json, size_t size) {
 static void make_card(void) {
   struct cudaDeviceProp properties;
   size_t (*version)(void) = in_real_cudnn("cudnnGetVersion");
-  if (!version || version() < 90800 || get_properties(&properties, 0)) return;
+  if (!version || version() < 90800 || get_properties(&properties, 0) || !lend_cublas_to_cudnn()) return;
   cudnn.create = in_real_cudnn("cudnnBackendCreateDescriptor");
   cudnn.destroy = in_real_cudnn("cudnnBackendDestroyDescriptor");
   cudnn.set = in_real_cudnn("cudnnBackendSetAttribute");
@@ -145,7 +156,7 @@ int cudnnBackendCreateDescriptor(int kind, struct descriptor **made) {
   if (!descriptor) return ALLOCATION_FAILED;
   descriptor->kind = kind;
   descriptor->convolves = kind == CONVOLUTION;
-  if (kind == PLAN || kind == VARIANT_PACK || !cudnn_knows_card() || ASK(create, kind, &descriptor->real))
+  if (kind == VARIANT_PACK || !cudnn_knows_card() || ASK(create, kind, &descriptor->real))
     descriptor->real = NULL;
   return 0;
 }
@@ -169,14 +180,39 @@ static bool find_reals(struct descriptor *const *descriptors, int64_t count, voi
   return true;
 }
 
+/* On a card, cuBLASLt may take some of the workspace that an engine offers it. Ours never does. No attribute
+ * tells of the offer, so finalize a copy of the configuration, and listen. */
+static bool offers_cublas_a_workspace(void *config) {
+  enum { MOST_KNOBS = 64 };
+  void *copy = NULL, *engine = NULL, *knobs[MOST_KNOBS] = {NULL};
+  int64_t count;
+  ASK(create, CONFIG, &copy);
+  ASK(create, ENGINE, &engine);
+  for (int index = 0; index < MOST_KNOBS; index++) ASK(create, KNOB, &knobs[index]);
+  cublas_was_offered_a_workspace = false;
+  bool failed = ASK(get, config, CONFIG_ENGINE, DESCRIPTOR, 1, &count, &engine) ||
+                ASK(get, config, CONFIG_KNOBS, DESCRIPTOR, MOST_KNOBS, &count, knobs) ||
+                ASK(set, copy, CONFIG_ENGINE, DESCRIPTOR, 1, &engine) ||
+                (count && ASK(set, copy, CONFIG_KNOBS, DESCRIPTOR, count, knobs)) || ASK(finalize, copy);
+  ASK(destroy, copy);
+  ASK(destroy, engine);
+  for (int index = 0; index < MOST_KNOBS; index++) ASK(destroy, knobs[index]);
+  return failed || cublas_was_offered_a_workspace;
+}
+
+static void size_plan(struct descriptor *plan, void *config) {
+  int64_t size;
+  if (ASK(get, config, CONFIG_WORKSPACE, INT64, 1, NULL, &size)) return;
+  plan->workspace = size;
+  plan->is_exact = !offers_cublas_a_workspace(config);
+}
+
 static void link_to(struct descriptor *descriptor, int name, int64_t count, struct descriptor *const *parts) {
   void *reals[count + 1];
   bool all_real = find_reals(parts, count, reals);
   for (int64_t index = 0; index < count; index++)
     descriptor->convolves |= parts[index] && parts[index]->convolves;
-  if (name == PLAN_CONFIG && count == 1)
-    descriptor->is_sized =
-        all_real && !ASK(get, reals[0], CONFIG_WORKSPACE, INT64, 1, NULL, &descriptor->workspace);
+  if (name == PLAN_CONFIG && count == 1 && all_real) size_plan(descriptor, reals[0]);
   if (descriptor->real && (!all_real || ASK(set, descriptor->real, name, DESCRIPTOR, count, reals)))
     make_blank(descriptor);
 }
@@ -201,13 +237,18 @@ int cudnnBackendSetAttribute(struct descriptor *descriptor, int name, int type, 
   return 0;
 }
 
+static void finalize_real(struct descriptor *descriptor) {
+  int kind = descriptor->kind;
+  int slot = kind == HEURISTIC ? HEURISTIC_CARD : kind == ENGINE ? ENGINE_CARD : kind == PLAN ? PLAN_CARD : 0;
+  descriptor->is_final = true;
+  if ((slot && ASK(set, descriptor->real, slot, DESCRIPTOR, 1, &card)) || ASK(finalize, descriptor->real))
+    make_blank(descriptor);
+}
+
 int cudnnBackendFinalize(struct descriptor *descriptor) {
   if (in_cudnn) return cudnn.finalize(descriptor);
   if (!descriptor) return BAD_PARAMETER;
-  if (!descriptor->real) return 0;
-  int slot = descriptor->kind == HEURISTIC ? HEURISTIC_CARD : descriptor->kind == ENGINE ? ENGINE_CARD : 0;
-  if ((slot && ASK(set, descriptor->real, slot, DESCRIPTOR, 1, &card)) || ASK(finalize, descriptor->real))
-    make_blank(descriptor);
+  if (descriptor->real && descriptor->kind != PLAN) finalize_real(descriptor);
   return 0;
 }
 
@@ -242,7 +283,7 @@ static int get_blank(struct descriptor *descriptor, int name, int type, int64_t 
     case ENGINE_KNOBS:
     case ENGINE_NUMERICAL_NOTES:
     case ENGINE_BEHAVIOUR_NOTES: available = 0; break;
-    case PLAN_WORKSPACE: answer = descriptor->is_sized ? &descriptor->workspace : &zero; break;
+    case PLAN_WORKSPACE: answer = &descriptor->workspace; break;
     case CONFIG_WORKSPACE:
     case CONFIG_SHARED_MEMORY:
     case ENGINE_INDEX: answer = &zero; break;
@@ -263,6 +304,9 @@ int cudnnBackendGetAttribute(struct descriptor *descriptor, int name, int type, 
                              void *values) {
   if (in_cudnn) return cudnn.get(descriptor, name, type, room, count, values);
   if (!descriptor || room < 0) return BAD_PARAMETER;
+  if (name == PLAN_WORKSPACE) return get_blank(descriptor, name, type, room, count, values);
+  /* torch reads some plans, to see whether they have a known fault. */
+  if (descriptor->real && descriptor->kind == PLAN && !descriptor->is_final) finalize_real(descriptor);
   if (!descriptor->real) return get_blank(descriptor, name, type, room, count, values);
   if (name != HEURISTIC_RESULTS) return get_real(descriptor, name, type, room, count, values);
   /* With no GPU, an engine may be refused that a card would run, and that must not fail a test. After an
@@ -278,9 +322,7 @@ int cudnnBackendGetAttribute(struct descriptor *descriptor, int name, int type, 
 /* torch caches plans, so only this call recurs. */
 int cudnnBackendExecute(void *handle, struct descriptor *plan) {
   if (!plan) return BAD_PARAMETER;
-  if (!plan->is_sized)
-    gpumem_report_once("cuDNN", __func__);
-  else if (plan->workspace)
-    gpumem_report_once("workspace", __func__);
+  if (!plan->is_exact) gpumem_report_once("cuDNN", __func__);
+  if (plan->workspace) gpumem_report_once("workspace", __func__);
   return computed();
 }

@@ -43,9 +43,11 @@ INTERNAL bool is_device(int ordinal);
 INTERNAL int get_properties(struct cudaDeviceProp *properties, int device);
 INTERNAL size_t bytes_in_use_on_card(int index); /* by its place in the machine, not among the visible */
 
-/* cudnn.c, cudnn_graph.c */
-INTERNAL void *in_real_cudnn(const char *name); /* NULL if it is not there */
-INTERNAL bool cudnn_knows_card(void);           /* the real library can size workspaces */
+/* cudnn*.c */
+INTERNAL void *in_real_cudnn(const char *name);               /* NULL if it is not there */
+INTERNAL bool cudnn_knows_card(void);                         /* the real library can size workspaces */
+INTERNAL bool lend_cublas_to_cudnn(void);                     /* false if it could not */
+INTERNAL extern __thread bool cublas_was_offered_a_workspace; /* by cuDNN, since this was cleared */
 
 /* solvers.c */
 #define MAX_SOLVER_PARAMETERS 20
