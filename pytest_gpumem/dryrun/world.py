@@ -13,7 +13,9 @@ from datetime import timedelta
 from functools import cache, partial, wraps
 from importlib import import_module
 from typing import Any
+from urllib.parse import parse_qsl, urlsplit
 
+from pytest_gpumem.dryrun import values
 from pytest_gpumem.dryrun.machines import Machine
 from pytest_gpumem.errors import GpumemError
 from pytest_gpumem_startup import after_import
@@ -128,9 +130,12 @@ def _patch_pipelines() -> None:
 
 def _meet_alone(meet: Call, url: str, rank: int = -1, size: int = -1, **options: Any) -> Iterator[Any]:
     imagined = world_size()
-    if imagined is None or size not in (-1, imagined):
+    in_url = dict(parse_qsl(urlsplit(url).query))
+    if imagined is None or int(in_url.get("world_size", size)) not in (-1, imagined):
         return meet(url, rank, size, **options)  # type: ignore[no-any-return]
-    return iter([(sys.modules["torch.distributed"].HashStore(), max(rank, 0), imagined)])
+    return iter(
+        [(sys.modules["torch.distributed"].HashStore(), max(int(in_url.get("rank", rank)), 0), imagined)]
+    )
 
 
 def _new_group(create: Call, *args: Any, **kwargs: Any) -> Any:
@@ -184,7 +189,7 @@ def _gather_copies(gather: Call, *args: Any, **kwargs: Any) -> Any:
 
 
 def _unpickle(unpickle: Call, pickled: Any, *args: Any, **kwargs: Any) -> Any:
-    if _is_imagined and not pickled.numel():
+    if _is_imagined and values.budget() and not pickled.numel():
         raise GpumemError(
             "This object would come from a rank that the dry run only imagines. Start every rank, "
             "with torchrun and no world size. A pipeline's stage asks for none if it has input_args and "

@@ -149,7 +149,7 @@ def start_dry_run(config: pytest.Config, parsed: argparse.Namespace) -> None:
 
 
 def _imagine_ranks(config: pytest.Config, given: str | None) -> None:
-    """The ini key waits for a dry run, so that the same project also runs on cards."""
+    """The ini key waits for a dry run that has no ranks yet, so that its project also runs on cards."""
     text = ini_value(config, "gpumem_world_size") if given is None else given
     if text is None:
         return
@@ -157,10 +157,11 @@ def _imagine_ranks(config: pytest.Config, given: str | None) -> None:
 
     try:
         size = world.parse_size(text)
-        if machine := active():
-            world.imagine(machine, size)
-        elif given is not None:
+        machine = active()
+        if machine is None and given is not None:
             raise GpumemError("only a dry run can imagine ranks. Add --gpumem-dry-run=h100, or another GPU.")
+        if machine is not None and (given is not None or "RANK" not in os.environ):
+            world.imagine(machine, size)
     except GpumemError as error:
         raise GpumemError(
             f"{'gpumem_world_size' if given is None else '--gpumem-world-size'}: {error}"

@@ -13,10 +13,10 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "dry_run"
 GIB = 1 << 30
 
 
-def run_example(gpu, folder, name="test_7b_training_step.py"):
+def run_example(gpu, folder, name="test_7b_training_step.py", *more):
     options = [f"--gpumem-dry-run={gpu}", f"--gpumem-json={folder / 'report.json'}", "-pno:cacheprovider"]
     environment = dryrun.child_environment(dryrun.parse_machine(gpu))
-    command = [sys.executable, "-m", "pytest", str(EXAMPLE / name), *options]
+    command = [sys.executable, "-m", "pytest", str(EXAMPLE / name), *options, *more]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     return result, json.loads((folder / "report.json").read_text("utf-8"))
 
@@ -31,6 +31,14 @@ def test_it_does_not_fit_an_l4(tmp_path):
     result, _ = run_example("l4", tmp_path)
     assert result.returncode == 1
     assert "CUDA out of memory" in result.stdout
+
+
+def test_a_64th_of_70b_weights_gradients_and_two_moments_fits_an_h100(tmp_path):
+    result, report = run_example("h100", tmp_path, "test_70b_fsdp_step.py", "--gpumem-world-size=64")
+    assert result.returncode == 0, result.stdout
+    (test,) = report["tests"]
+    assert 4 * 4 * 70_000_000_000 / 64 < test["peak"] < 42 * GIB
+    assert test["unreleased"] == 0
 
 
 def test_the_largest_batch_runs_on_that_card_and_passes_its_budget(tmp_path):
