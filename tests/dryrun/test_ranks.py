@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -83,7 +84,7 @@ class TestTraining:
         for style, case in (each for rank in ranks for each in rank.items() if "figures" in each[1]):
             (peak, unreleased), again = case["figures"]
             assert [peak, unreleased] == again, style
-            assert unreleased == 0 or style == "fsdp1", style
+            assert unreleased == 0 or "fsdp" in style, style  # torch itself never frees some of those
             assert case["unknown"] == [], style
 
     def test_with_the_watchdog_of_a_card_figures_are_the_same(self, ranks):
@@ -95,7 +96,7 @@ class TestTraining:
 
     def test_rank_0_ends_well_while_the_other_waits_in_the_store(self, ranks):
         error = ranks[1]["rank_0_ends_before_the_first_call"]["error"]
-        assert "rank 0 of 2 to join its group's first call, but it has ended" in error
+        assert re.search("waited for rank 0 of 2 .*, but it has ended", error)
 
 
 def test_a_rank_that_fails_the_other_gives_it_an_error_that_says_how(tmp_path):

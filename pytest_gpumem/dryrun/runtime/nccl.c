@@ -88,7 +88,7 @@ static struct message *message_for(const struct exchange *e, int to) {
 static void send_parts(const struct exchange *e) {
   struct comm *comm = e->comm;
   for (int to = 0; to < comm->count && !comm->status; to++) {
-    bool is_due = !e->is_direct || (e->sender == comm->rank && e->receiver == to);
+    bool is_due = !e->is_direct || (e->source && e->receiver == to);
     bool is_lost = comm->is_imagined && !(e->is_direct && to == comm->rank);
     if (is_due && !is_lost) post(comm->links[to], message_for(e, to));
   }

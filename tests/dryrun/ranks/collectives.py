@@ -104,6 +104,8 @@ def gathered_and_scattered():
         x := empty(SIZE * sent[RANK]), of(RANK)[: sum(sent)].cuda(), [RANK + 1] * SIZE, sent
     )
     expect(x, torch.cat([of(rank)[: sum(sent)].split(sent)[RANK] for rank in RANKS]))
+    dist.all_to_all(parts := [empty() for _ in RANKS], [of(RANK * SIZE + rank).cuda() for rank in RANKS])
+    expect(torch.cat(parts), torch.cat([of(rank * SIZE + RANK) for rank in RANKS]))
 
 
 @case
