@@ -1,18 +1,23 @@
 """Work whose memory is compared between a card and a dry run of it. Add a function to WORKLOADS.
 
 `python card_workloads.py NAME...` prints a line of JSON for each, as it ends. It needs only torch: the
-figures are the allocator's own, and the plugin's stand beside them where it can be imported.
+figures are the allocator's own, and the plugin's stand beside them where it can be imported. Each runs
+twice, since the plugin's figures must not depend on what is cached.
 """
 
 import gc
 import importlib.util
 import json
+import subprocess
 import sys
 from contextlib import nullcontext
+from functools import cache
 
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+GATED = ("peak", "unreleased", "reserved_peak")
 
 
 def train(model, batch, forward=None):
@@ -54,6 +59,22 @@ def convolutions():
     train(nn.Sequential(*layers), torch.zeros(8, 3, 96, 96))
 
 
+def grouped_convolutions():
+    layers = nn.Conv2d(64, 64, 3, groups=8), nn.Conv2d(64, 64, 5, groups=64), nn.Conv2d(64, 128, 1)
+    model, batch = nn.Sequential(*layers), torch.zeros(16, 64, 56, 56)
+    train(model.to(memory_format=torch.channels_last), batch.to(memory_format=torch.channels_last))
+
+
+def convolutions_3d():
+    train(nn.Sequential(nn.Conv3d(4, 32, 3), nn.Conv3d(32, 32, 3)), torch.zeros(2, 4, 32, 48, 48))
+
+
+def benchmarked_convolutions():
+    """No other workload has these shapes, since torch keeps a shape's plan."""
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        train(nn.Sequential(nn.Conv2d(16, 96, 3), nn.Conv2d(96, 96, 5)), torch.zeros(8, 16, 80, 72))
+
+
 def torchvision_resnet50():
     import torchvision
 
@@ -64,6 +85,13 @@ def cudnn_attention():
     qkv = [torch.ones(4, 8, 1024, 64, device="cuda", dtype=torch.half, requires_grad=True) for _ in range(3)]
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         nn.functional.scaled_dot_product_attention(*qkv, is_causal=True).sum().backward()
+
+
+def decoding_attention():
+    """Its scratch depends on the number of multiprocessors."""
+    query, keys = (torch.ones(1, 8, length, 128, device="cuda", dtype=torch.half) for length in (1, 16384))
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        nn.functional.scaled_dot_product_attention(query, keys, keys)
 
 
 def lstm():
@@ -84,6 +112,28 @@ def fft():
     torch.fft.irfft2(torch.fft.rfft2(torch.ones(16, 500, 500, device="cuda")))
 
 
+def record_stream():
+    side = torch.cuda.Stream()
+    for _ in range(4):
+        torch.ones(1 << 24, device="cuda").record_stream(side)
+
+
+def child_process():
+    """Only the plugin's figures have it."""
+    program = "import torch; x = torch.ones(2048, 2048, device='cuda'); x @ x"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def nccl():
+    """With one rank, so that one card will do."""
+    torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        train(nn.parallel.DistributedDataParallel(make_mlp().cuda()), torch.zeros(2048, 1024))
+        torch.distributed.all_reduce(torch.ones(1 << 20, device="cuda"))
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 def cuda_graph():
     model, batch, side = make_mlp().cuda(), torch.zeros(256, 1024, device="cuda"), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
@@ -102,20 +152,61 @@ def compiled():
     train(model, torch.zeros(2048, 1024), torch.compile(model))
 
 
+def _attend(x):
+    return (x @ x.T).softmax(-1) @ x
+
+
+def graph_trees():
+    """Its first run warms up and records, and its second only replays."""
+    for _ in range(2):
+        torch.compiler.cudagraph_mark_step_begin()
+        torch.compile(_attend, mode="reduce-overhead")(torch.ones(1024, 256, device="cuda"))
+
+
+@cache
+def _fill_kernel():
+    import triton
+    import triton.language as tl
+
+    globals()["tl"] = tl  # Triton looks a kernel's names up there
+
+    @triton.autotune([triton.Config({"block": 256}), triton.Config({"block": 1024})], key=["size"])
+    @triton.jit
+    def fill(target, size, block: tl.constexpr):
+        index = tl.program_id(0) * block + tl.arange(0, block)
+        tl.store(target + index, 1.0, mask=index < size)
+
+    return fill
+
+
+def triton_autotuner():
+    size = 1 << 20
+    _fill_kernel()[lambda meta: (size // meta["block"],)](torch.empty(size, device="cuda"), size)
+
+
 # With the package that each needs. Graphs and compiling come late, since they change the process for good.
 WORKLOADS = {
     mlp: "torch",
     encoder_layer: "torch",
     transformers_llama: "transformers",
     convolutions: "torch",
+    grouped_convolutions: "torch",
+    convolutions_3d: "torch",
+    benchmarked_convolutions: "torch",
     torchvision_resnet50: "torchvision",
     cudnn_attention: "torch",
+    decoding_attention: "torch",
     lstm: "torch",
     gru_with_dropout: "torch",
     solvers: "torch",
     fft: "torch",
+    record_stream: "torch",
+    child_process: "torch",
+    nccl: "torch",
     cuda_graph: "torch",
+    triton_autotuner: "triton",
     compiled: "triton",
+    graph_trees: "triton",
 }
 
 
@@ -133,7 +224,7 @@ def figures(workload):
         for name in ("requested", "allocated", "reserved")
     }
     if measured is not None:
-        found |= {name: getattr(measured, name) for name in ("peak", "unreleased", "workspace", "notes")}
+        found |= {name: getattr(measured, name) for name in (*GATED, "workspace", "notes")}
     return found
 
 
@@ -149,7 +240,7 @@ def outcome(workload):
     if importlib.util.find_spec(WORKLOADS[workload]) is None:
         return {"skipped": f"{WORKLOADS[workload]} is not installed"}
     try:
-        return figures(workload)
+        return figures(workload) | {"again": figures(workload)}
     except Exception as error:
         return {"error": f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"[:300]}
 

@@ -38,6 +38,21 @@ FOR_TESTS = (*FOR_THE_PLUGIN, "hypothesis", "xdist")
 CORE_TESTS = ("tests/measuring", "tests/gate")
 # The packages that single tests need. A test whose name has the word is left out if its package is missing.
 OPTIONAL_IN_TESTS = {"pytest_asyncio": "async", "pytest_rerunfailures": "reruns", "pytest_cov": "coverage"}
+# For --gpumem-ops: the test that starts CUDA, one that ends before its kernels do, and CUPTI beside a graph.
+KERNEL_TESTS = """
+import torch
+def multiply(size):
+    x = torch.ones(size, size, device="cuda")
+    return x @ x
+def test_starts_cuda(): multiply(64)
+def test_waits_for_nothing(): multiply(8192)
+def test_graph():
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        torch.ones(64, device="cuda")
+    graph.replay()
+def test_after_a_graph(): multiply(64)
+"""
 
 
 class Skipped(Exception):
@@ -134,7 +149,7 @@ class Check:
         except GpumemError as error:
             result["no_dry_run"] = str(error)
         commands = [([HERE / "card_workloads.py"], environment) for environment in sides.values()]
-        for side, (output, code) in zip(sides, self.run(130, *commands), strict=True):
+        for side, (output, code) in zip(sides, self.run(180, *commands), strict=True):
             found = json_lines(output)
             if code is not None and (code or not found):
                 result["error"] = f"{side}: {how_it_ended(output, code)}"
@@ -142,6 +157,20 @@ class Check:
                 unreached = {"skipped": how_it_ended(output, code)}
                 result["workloads"].setdefault(name, {})[side] = found.get(name, unreached)
         return result
+
+    def kernels(self):
+        """A dry run has none to record."""
+        require(FOR_THE_PLUGIN)
+        tests, report = self.scratch / "test_kernels.py", self.scratch / "kernels.json"
+        tests.write_text(KERNEL_TESTS)
+        command = ["-m", "pytest", tests, f"--rootdir={self.scratch}", "-p", "no:randomly", "--gpumem-ops"]
+        ((output, code),) = self.run(60, ([*command, f"--gpumem-json={report}"], self.on_card))
+        if code != 0:
+            return {"error": how_it_ended(output, code)}
+        results = json.loads(report.read_text("utf-8"))["tests"]
+        counts = {each["name"]: len((each.get("detail") or {}).get("gpu_time", ())) for each in results}
+        lacking = [name for name, count in counts.items() if not count and not self.rehearsal]
+        return {"kernels": counts} | ({"error": f"no kernels in {', '.join(lacking)}"} if lacking else {})
 
     def overhead(self):
         require(FOR_THE_PLUGIN)
@@ -157,7 +186,14 @@ class Check:
 
 STEPS = {
     step.__name__: step
-    for step in (Check.card, Check.core_tests, Check.workloads, Check.overhead, Check.other_tests)
+    for step in (
+        Check.card,
+        Check.core_tests,
+        Check.workloads,
+        Check.kernels,
+        Check.overhead,
+        Check.other_tests,
+    )
 }
 
 
@@ -207,16 +243,29 @@ def details(step):
         yield from (f"FAILED {name}" for name in step["failed"])
         yield from (f"left out {why}" for why in step["left_out"])
     if step.get("workloads"):
-        yield f"{'peak of requested bytes':<24}{'card':>15}{'dry run':>15}{'error':>9}"
-        for name, sides in step["workloads"].items():
-            card, dry = (sides.get(side, {}).get("requested") for side in ("card", "dry_run"))
-            sizes = "".join(f"{'-' if size is None else format(size, ','):>15}" for size in (card, dry))
-            error = "" if not (card and dry) else "0 bytes" if card == dry else f"{dry / card - 1:+.2%}"
-            why = {side.get("skipped") or side.get("error") for side in sides.values()} - {None}
-            yield f"{name:<24}{sizes}{error:>9} {'; '.join(sorted(why))}".rstrip()
+        for figure, title in (("requested", "peak of requested bytes"), ("peak", "the plugin's peak")):
+            yield f"{title:<26}{'card':>15}{'dry run':>15}{'error':>9}"
+            yield from (workload_row(name, sides, figure) for name, sides in step["workloads"].items())
+    for name, count in step.get("kernels", {}).items():
+        yield f"{name}: work on {count} GPU" + "s" * (count != 1)
     for name, row in step.get("rows", {}).items():
         ratios = ", ".join(f"{ratio:.2f}x {contender}" for contender, ratio in row["ratios"].items())
         yield f"{name}, {row['seconds'] * 1e3:.2f} ms each: {ratios}"
+
+
+def workload_row(name, sides, figure):
+    card, dry = (sides.get(side, {}).get(figure) for side in ("card", "dry_run"))
+    sizes = "".join(f"{'-' if size is None else format(size, ','):>15}" for size in (card, dry))
+    error = "" if not (card and dry) else "0 bytes" if card == dry else f"{dry / card - 1:+.2%}"
+    why = {side.get("skipped") or side.get("error") for side in sides.values()} - {None}
+    if figure == "peak":
+        why |= {f"the second run differs ({side})" for side, found in sides.items() if is_unsteady(found)}
+    return f"{name:<26}{sizes}{error:>9} {'; '.join(sorted(why))}".rstrip()
+
+
+def is_unsteady(found):
+    again = found.get("again", found)
+    return any(found.get(figure) != again.get(figure) for figure in ("peak", "unreleased", "reserved_peak"))
 
 
 def main():

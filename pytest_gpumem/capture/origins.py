@@ -49,6 +49,8 @@ def origin_of(frame: Frame) -> Stack:
     if tracebacks is None:
         return ()
     lines = stdlib.source_lines(frame.file)
+    if "_backward" in "".join(lines[:1]):  # only a warm cache loads it while its forward graph is compiled
+        return ()
     before, after = lines[: frame.line], lines[frame.line :]
     # A buffer is made before its kernel's comment. An operator that makes its own comes after that.
     nearest = after if "empty_strided" in "".join(before[-1:]) else reversed(before)

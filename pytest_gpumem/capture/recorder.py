@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from types import FrameType
@@ -145,7 +145,8 @@ class Recorder(ABC):
                 if found := {index for index in made if not self._is_another_threads(device, index)}:
                     self.set_aside.setdefault((cause, device), set()).update(found)
             if stretch.end is not None and stretch.end.serial < read_until:
-                self._unsorted.remove(entry)
+                with suppress(ValueError):  # another thread has read too
+                    self._unsorted.remove(entry)
 
     def _is_another_threads(self, device: str, allocation: int) -> bool:
         """Whether one in a stretch that is set aside is the work of a test's other thread."""

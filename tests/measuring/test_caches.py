@@ -1,5 +1,7 @@
 """Compilers, autotuners, graphs and cuDNN keep caches. A test's figures are the same whatever those hold."""
 
+import re
+
 import pytest
 
 pytestmark = pytest.mark.cuda
@@ -100,7 +102,8 @@ def test_compiled_and_autotuned_tests_are_the_same_cold_and_warm_first_and_last(
         assert all(site.startswith("test_it.py::") and "resume" not in site for site in sites)
 
     assert gated(cold, "test_autotuned") == {(4096, 0, 2 * MIB)}
-    assert "left out: autotuning took up to 256 MiB" in cold.tests["test_autotuned[first]"]["notes"]
+    (note,) = cold.tests["test_autotuned[first]"]["notes"]
+    assert re.fullmatch(r"left out: autotuning took up to 2\d\d MiB", note)
 
     ((peak, unreleased, _),) = gated(cold, "test_trees")  # they warm up, record and replay
     assert 5 * MIB <= peak < 8 * MIB

@@ -7,6 +7,7 @@ from typing import Any
 
 from pytest_gpumem import stdlib
 from pytest_gpumem.capture.bindings import hide_from_compiler
+from pytest_gpumem.capture.compiling import is_compiling
 from pytest_gpumem.capture.recorder import runs_library, users_stack
 from pytest_gpumem.trace import Stack
 
@@ -60,7 +61,7 @@ class LineFollower:
         return self._on_line
 
     def _is_wanted(self, frame: FrameType) -> bool:
-        if self._library_moves >= _MOST_LIBRARY_MOVES or not runs_library(frame):
+        if self._library_moves >= _MOST_LIBRARY_MOVES or not runs_library(frame) or is_compiling():
             return False
         caller = frame.f_back
         if frame.f_code.co_name in _MODULES_METHODS:

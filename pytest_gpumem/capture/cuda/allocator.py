@@ -13,6 +13,7 @@ from pytest_gpumem.capture.bindings import calls, hide_from_compiler, intercept
 from pytest_gpumem.capture.cuda import collectives
 from pytest_gpumem.capture.cuda.graphs import GraphListener, Graphs
 from pytest_gpumem.capture.cuda.history import History, Stats
+from pytest_gpumem.capture.cuda.workspace_table import find_tables
 from pytest_gpumem.capture.cuda.workspaces import Workspaces
 from pytest_gpumem.notes import Note
 
@@ -59,6 +60,7 @@ class Allocator:
         self._exiting.acquire()
         atexit.register(self._exiting.release)
         in_use = self.devices() > 0
+        find_tables()  # while no mock is on
         self.workspaces = Workspaces(ran_backward=in_use)
         self.graphs = Graphs(self._current_listener, cuda_in_use=in_use)
         # For a torch that can't be asked. Versions differ on what any value but 1 means.
