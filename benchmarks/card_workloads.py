@@ -12,6 +12,8 @@ import subprocess
 import sys
 from contextlib import nullcontext
 from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from torch import nn
@@ -118,10 +120,27 @@ def record_stream():
         torch.ones(1 << 24, device="cuda").record_stream(side)
 
 
+CHILD = """
+import torch
+x = torch.ones(2048, 2048, device="cuda")
+x + x
+print("requested", torch.cuda.memory_stats()["requested_bytes.all.peak"])
+"""
+
+
 def child_process():
-    """Only the plugin's figures have it."""
-    program = "import torch; x = torch.ones(2048, 2048, device='cuda'); x @ x"
-    subprocess.run([sys.executable, "-c", program], check=True)
+    """Children are measured only under pytest, so it brings its own figures."""
+    with TemporaryDirectory() as folder:
+        test = (
+            f"import subprocess, sys\ndef test_it(): subprocess.check_call([sys.executable, '-c', {CHILD!r}])"
+        )
+        Path(folder, "test_child.py").write_text(test)
+        command = [sys.executable, "-m", "pytest", "-s", "--gpumem-json=report.json"]
+        output = subprocess.check_output(command, cwd=folder, text=True)
+        (result,) = json.loads(Path(folder, "report.json").read_text("utf-8"))["tests"]
+    return {"requested": int(output.split("requested")[1].split()[0])} | {
+        name: result[name] for name in GATED
+    }
 
 
 def nccl():
@@ -201,7 +220,7 @@ WORKLOADS = {
     solvers: "torch",
     fft: "torch",
     record_stream: "torch",
-    child_process: "torch",
+    child_process: "pytest",
     nccl: "torch",
     cuda_graph: "torch",
     triton_autotuner: "triton",
@@ -217,7 +236,7 @@ def figures(workload):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()
     with _measuring() as measured:
-        workload()
+        its_own = workload() or {}
         after = torch.cuda.memory_stats()
     found = {
         name: after[f"{name}_bytes.all.peak"] - before[f"{name}_bytes.all.current"]
@@ -225,7 +244,7 @@ def figures(workload):
     }
     if measured is not None:
         found |= {name: getattr(measured, name) for name in (*GATED, "workspace", "notes")}
-    return found
+    return found | its_own
 
 
 def _measuring():

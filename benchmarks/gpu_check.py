@@ -168,7 +168,7 @@ class Check:
         if code != 0:
             return {"error": how_it_ended(output, code)}
         results = json.loads(report.read_text("utf-8"))["tests"]
-        counts = {each["name"]: len((each.get("detail") or {}).get("gpu_time", ())) for each in results}
+        counts = {each["name"]: len(each["detail"]["gpu_time"]) for each in results}
         lacking = [name for name, count in counts.items() if not count and not self.rehearsal]
         return {"kernels": counts} | ({"error": f"no kernels in {', '.join(lacking)}"} if lacking else {})
 

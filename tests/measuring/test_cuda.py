@@ -355,3 +355,34 @@ def test_a_thread_that_never_stops_allocating_does_not_blind_the_gate(cuda):
         def test_it(turn): block(MIB)
     """)
     assert set(cuda.run().each("peak").values()) <= {MIB, MIB + 1}
+
+
+def test_kernels_are_recorded_from_cudas_start_and_waited_for(cuda):
+    cuda.write("""
+        def test_starts_cuda():
+            assert not torch.cuda.is_initialized()
+            block(123)
+    """)
+    # As on a real GPU. The spies pass each call on.
+    cuda.pytester.makeconftest("""
+        import ctypes, pytest, torch
+        from pytest_gpumem.capture import bindings
+        from pytest_gpumem.capture.cuda.recorder import CudaRecorder
+        getenv = ctypes.CDLL(None).getenv
+        getenv.restype = ctypes.c_char_p
+        seen = []
+        def spy(name, says):
+            real = getattr(bindings.calls, name)
+            setattr(bindings.calls, name, lambda *args: (seen.append(says(*args)), real(*args))[1])
+        def pytest_collection_finish():
+            bindings.bind("cuda", "profiler")
+            calls, start = bindings.calls, CudaRecorder.__init__
+            CudaRecorder.__init__ = lambda self, options: start(self, options._replace(device_activity=True))
+            spy("prepare_profiler", lambda _, kinds: "kernels" if calls.CUDA_ACTIVITY in kinds else "host")
+            spy("synchronize", lambda: "wait")
+            spy("disable_profiler", lambda: f"stop:{getenv(b'TEARDOWN_CUPTI')}")
+        def pytest_unconfigure(): print("SEEN", *seen, getenv(b"TEARDOWN_CUPTI"))
+    """)
+    outcome = cuda.run("--gpumem-ops", fresh=True).expect(passed=1)
+    assert outcome.each("peak") == {"test_starts_cuda": 123}
+    assert "SEEN host stop:None kernels wait stop:b'0' None" in outcome.output
