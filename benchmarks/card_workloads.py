@@ -62,9 +62,20 @@ def convolutions():
 
 
 def grouped_convolutions():
-    layers = nn.Conv2d(64, 64, 3, groups=8), nn.Conv2d(64, 64, 5, groups=64), nn.Conv2d(64, 128, 1)
+    """Depthwise too, and channels last."""
+    layers = (
+        nn.Conv2d(64, 64, 3, groups=8),
+        nn.BatchNorm2d(64),
+        nn.Conv2d(64, 64, 5, groups=64),
+        nn.Conv2d(64, 128, 1),
+    )
     model, batch = nn.Sequential(*layers), torch.zeros(16, 64, 56, 56)
     train(model.to(memory_format=torch.channels_last), batch.to(memory_format=torch.channels_last))
+
+
+def pointwise_convolutions():
+    """cuDNN runs these in cuBLASLt, which may take more on a card."""
+    train(nn.Sequential(nn.Conv2d(256, 64, 1), nn.Conv2d(64, 256, 1)), torch.zeros(32, 256, 56, 56))
 
 
 def convolutions_3d():
@@ -210,6 +221,7 @@ WORKLOADS = {
     transformers_llama: "transformers",
     convolutions: "torch",
     grouped_convolutions: "torch",
+    pointwise_convolutions: "torch",
     convolutions_3d: "torch",
     benchmarked_convolutions: "torch",
     torchvision_resnet50: "torchvision",

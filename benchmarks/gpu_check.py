@@ -114,7 +114,10 @@ class Check:
         key = found["capability"], found["multiprocessors"]
         alike = [gpu for gpu in known_gpus().values() if (gpu.capability, gpu.multiprocessors) == key]
         nearest = min(alike, key=lambda gpu: abs(gpu.capacity - found["capacity"]), default=None)
-        return found | {"dry_run": nearest and nearest.gpu, "dry_run_capacity": nearest and nearest.capacity}
+        if nearest is None:
+            described = f"sm{found['capability']}-{found['multiprocessors']}-{found['capacity']}"
+            return found | {"dry_run": described, "dry_run_capacity": found["capacity"]}
+        return found | {"dry_run": nearest.gpu, "dry_run_capacity": nearest.capacity}
 
     def core_tests(self):
         return self.tests(130, *CORE_TESTS)
@@ -144,7 +147,7 @@ class Check:
         sides, result = {"card": self.on_card}, {"workloads": {}}
         try:
             if gpu is None:
-                raise GpumemError("the dry run doesn't know this card")
+                raise GpumemError("the step `card` did not describe one")
             sides["dry_run"] = in_dry_run(gpu)
         except GpumemError as error:
             result["no_dry_run"] = str(error)

@@ -11,7 +11,6 @@ from pytest_gpumem.capture.compiling import is_compiling
 from pytest_gpumem.capture.recorder import runs_library, users_stack
 from pytest_gpumem.trace import Stack
 
-_MODULES_METHODS = ("forward", "__init__")
 _MOST_LIBRARY_MOVES = 20_000
 
 
@@ -63,8 +62,9 @@ class LineFollower:
     def _is_wanted(self, frame: FrameType) -> bool:
         if self._library_moves >= _MOST_LIBRARY_MOVES or not runs_library(frame) or is_compiling():
             return False
-        caller = frame.f_back
-        if frame.f_code.co_name in _MODULES_METHODS:
+        name, names, caller = frame.f_code.co_name, frame.f_globals, frame.f_back
+        # A look at `self` would copy the locals, and keep them alive. A lazy import runs many an `__init__`.
+        if name == "forward" or (name == "__init__" and ("nn" in names or "torch" in names)):
             return True
         return caller is not None and self._is_users(caller.f_code.co_filename)
 
