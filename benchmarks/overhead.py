@@ -25,8 +25,10 @@ from pytest_gpumem.sizes import format_size
 
 PLAIN = Contender("plain")
 GATE = Contender("--gpumem", ("-p", "gpumem", "--gpumem"))
-REPORTING = Contender("with JSON", (*GATE.arguments, "--gpumem-json=report.json"))
-UPDATING = Contender("update", (*REPORTING.arguments, "--gpumem-update", "--gpumem-baselines=../baselines"))
+REPORTING = Contender("with JSON", (*GATE.arguments, "--gpumem-json={place}/report.json"))
+UPDATING = Contender(
+    "update", (*REPORTING.arguments, "--gpumem-update", "--gpumem-baselines={place}/../baselines")
+)
 HISTORY = Contender("recording alone", peer="history")
 PROFILER = Contender("torch.profiler", peer="profiler")
 MEMRAY = Contender("pytest-memray", ("-p", "memray", "--memray"), needs="pytest_memray", slow=True)

@@ -25,9 +25,23 @@ class Contender(NamedTuple):
 
 
 class Timing(NamedTuple):
-    seconds_a_test: float
+    seconds: dict
+    """By node id."""
+    failed: list
     host_memory: int
     folder: Path
+
+    @property
+    def seconds_a_test(self):
+        return sum(self.seconds.values()) / len(self.seconds)
+
+
+class Checkout(NamedTuple):
+    """Someone else's suite, to race in place of generated source."""
+
+    folder: Path
+    arguments: tuple
+    environment: dict
 
 
 def race(folder, source, device, contenders, tests_a_turn=1, turns=None):
@@ -40,39 +54,49 @@ def race(folder, source, device, contenders, tests_a_turn=1, turns=None):
     timings = {}
     for contender, (process, channel, place) in runs.items():
         channel.close()
-        if process.wait():
+        if process.wait() > isinstance(source, Checkout):  # some of a real suite's tests fail by themselves
             sys.exit(f"{contender.name} failed:\n{(place / 'output.txt').read_text()[-3000:]}")
         watch = json.loads((place / "stopwatch.json").read_text())
-        timings[contender] = Timing(
-            sum(watch["seconds"]) / len(watch["seconds"]), watch["host_memory"], place
-        )
+        timings[contender] = Timing(watch["seconds"], watch["failed"], watch["host_memory"], place)
     return timings
 
 
 def _start(folder, source, device, contender, tests_a_turn, turns):
     place = Path(folder, contender.name.replace(" ", "-").strip("-"))
     place.mkdir()
-    (place / "pytest.ini").touch()
-    (place / "test_suite.py").write_text(source(turns if contender.slow else None))
+    checkout = source if isinstance(source, Checkout) else Checkout(place, (), {})
+    if checkout is not source:
+        (place / "pytest.ini").touch()
+        (place / "test_suite.py").write_text(source(turns if contender.slow else None))
     if Path(folder, "baselines").exists():
         shutil.copytree(Path(folder, "baselines"), place / "baselines")
     ours, theirs = socket.socketpair()
     real = device == "cpu" or find_gpu()
-    environment = dict(os.environ) if real else dryrun.child_environment(dryrun.parse_machine("h100"), 0)
+    values = None if checkout is source else 0
+    environment = dict(os.environ) if real else dryrun.child_environment(dryrun.parse_machine("h100"), values)
+    environment.update(checkout.environment)
     environment.update(
         DEVICE=device,
         PEER=contender.peer,
         PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
         PYTHONPATH=os.pathsep.join(
-            filter(None, [str(Path(__file__).resolve().parent), os.getenv("PYTHONPATH")])
+            filter(None, [str(Path(__file__).resolve().parent), environment.get("PYTHONPATH")])
         ),
+        STOPWATCH=str(place / "stopwatch.json"),
         TESTS_A_TURN=str(1 if contender.slow else tests_a_turn),
         TURN_SOCKET=str(theirs.fileno()),
     )
     command = [sys.executable, "-m", "pytest", "-q", "-p", "stopwatch", *contender.arguments]
-    command += [f"--gpumem-device={device}"] * ("gpumem" in contender.arguments)
+    own = [f"--gpumem-device={device}", f"--gpumem-baselines={place / 'baselines'}"]
+    command[4:4] = own * ("gpumem" in contender.arguments)  # a contender's own come later, and win
+    command = [each.replace("{place}", str(place)) for each in [*command, *checkout.arguments]]
     with theirs, (place / "output.txt").open("w") as output:
         process = subprocess.Popen(
-            command, cwd=place, env=environment, stdout=output, stderr=output, pass_fds=[theirs.fileno()]
+            command,
+            cwd=checkout.folder,
+            env=environment,
+            stdout=output,
+            stderr=output,
+            pass_fds=[theirs.fileno()],
         )
     return process, ours, place

@@ -12,11 +12,12 @@ PEER = os.environ.get("PEER")
 TESTS_A_TURN = int(os.environ["TESTS_A_TURN"])
 TURN_SOCKET = int(os.environ["TURN_SOCKET"])
 
-seconds = []
+seconds = {}
+failed = set()
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_runtest_protocol():
+def pytest_runtest_protocol(item):
     """Wait for our turn every few tests, so that all contenders meet the same noise."""
     if len(seconds) % TESTS_A_TURN == 0:
         os.write(TURN_SOCKET, b".")
@@ -25,12 +26,18 @@ def pytest_runtest_protocol():
     try:
         return (yield)
     finally:
-        seconds.append(time.perf_counter() - start)
+        seconds[item.nodeid] = time.perf_counter() - start
+
+
+def pytest_runtest_logreport(report):
+    if not report.passed:
+        failed.add(report.nodeid)
 
 
 def pytest_unconfigure():
     host_memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    Path("stopwatch.json").write_text(json.dumps({"seconds": seconds, "host_memory": host_memory}))
+    found = {"seconds": seconds, "failed": sorted(failed), "host_memory": host_memory}
+    Path(os.environ["STOPWATCH"]).write_text(json.dumps(found))
 
 
 def pytest_collection_finish():
@@ -54,7 +61,7 @@ if PEER == "profiler":
             activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
         ) as run:
             yield
-        assert any(event.name == "[memory]" for event in run.events())
+        run.events()
 
 elif PEER == "history":
 

@@ -157,7 +157,7 @@ def _fits(measured: Measured, reference: Reference) -> Iterator[Finding]:
             (parts.body, "the body's peak"),
             (parts.waste, "reserved beyond that"),
             (parts.workspaces, "cuBLAS's workspaces: an estimate, for two threads"),
-            (parts.context, "CUDA's context: an estimate, from a public figure for an RTX 6000 Ada"),
+            (parts.context, "CUDA's context: an estimate, from an RTX 6000 Ada's"),
         ]
         details = [f"{format_size(size):>10}  {text}" for size, text in items]
         if (segments := measured.segments.get(parts.device or "")) and parts.waste * 10 > parts.total:

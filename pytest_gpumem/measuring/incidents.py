@@ -6,6 +6,7 @@ from types import FrameType
 
 from pytest_gpumem import dryrun, stdlib
 from pytest_gpumem.analysis.sites import SiteFinder
+from pytest_gpumem.capture.compiling import is_compiling
 from pytest_gpumem.capture.recorder import Mark, users_stack
 from pytest_gpumem.measuring.blame import place_of
 from pytest_gpumem.measuring.measured import Incident
@@ -52,7 +53,7 @@ class Incidents:
 
     def _on_incident(self, kind: str, text: str) -> None:
         is_wanted = kind == "read" and self.wants_each_read()
-        if (kind in self.first and not is_wanted) or (kind == "read" and _is_printing()):
+        if (kind in self.first and not is_wanted) or (kind == "read" and (_is_printing() or is_compiling())):
             return
         stack = users_stack(stdlib.get_frame(), self._finder.is_users)
         if is_wanted:

@@ -65,12 +65,15 @@ def own_causes(violations: list[Violation]) -> list[tuple[Cause, Violation]]:
 def groups_of(run: Run) -> list[Group]:
     """Those with the most tests first."""
     groups: dict[tuple[str, bool], Group] = {}
-    for result in run.tests:
-        for cause, violation in own_causes(result.violations):
-            is_budget = violation.baseline is None
-            group = groups.setdefault((cause.name, is_budget), Group(cause, is_budget))
-            group.results.append(result)
-            group.violations.append(violation)
+    found = [(result, *each) for result in run.tests for each in own_causes(result.violations)]
+    # An older baseline tells the line only where a site has just one.
+    whole_sites = {cause.name: cause for _, cause, _ in found if cause.site and cause.name == cause.site.site}
+    for result, cause, violation in found:
+        cause = whole_sites.get(cause.site.site, cause) if cause.site and cause.has_grown else cause
+        is_budget = violation.baseline is None
+        group = groups.setdefault((cause.name, is_budget), Group(cause, is_budget))
+        group.results.append(result)
+        group.violations.append(violation)
     return sorted(
         groups.values(), key=lambda each: (-len(each.results), -max(map(excess_of, each.violations)))
     )

@@ -1,27 +1,37 @@
-"""Follow the line of the user's code that this thread is on. The CPU profiler's stacks get it wrong."""
+"""Follow the line of the user's code that this thread is on. The CPU profiler's stacks get it wrong.
 
+From Python 3.12, `sys.monitoring` reports on chosen code alone. Before that, a trace function sees every call.
+"""
+
+import sys
 from collections.abc import Callable
+from functools import cache
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
-from types import FrameType
+from types import CodeType, FrameType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 from pytest_gpumem import stdlib
 from pytest_gpumem.capture.bindings import hide_from_compiler
-from pytest_gpumem.capture.compiling import is_compiling
-from pytest_gpumem.capture.recorder import runs_library, users_stack
-from pytest_gpumem.trace import Stack
+from pytest_gpumem.capture.recorder import users_stack
+from pytest_gpumem.trace import Frame, Stack, is_in_library
 
+_MODULES_METHODS = ("forward", "__init__")
 _MOST_LIBRARY_MOVES = 20_000
+_RESUMABLE = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR
+_UNCLAIMED_TOOLS = (3, 4)
+
+_monitoring: Any = SimpleNamespace(**vars(getattr(sys, "monitoring", SimpleNamespace())))
+_new_tuple = tuple.__new__
+
+OnMove = Callable[[Stack, bool], None]
+"""Takes each new stack, and whether the innermost line of the user's code changed."""
 
 
 class LineFollower:
-    """Calls `on_move` with each new stack, and whether the innermost line of the user's code changed.
+    """Following all of a dependency would be slow, so only its modules are, and what the user calls in it."""
 
-    Following all of a dependency would be slow, so only its modules are, and what the user calls in it.
-    """
-
-    def __init__(self, is_users: Callable[[str], bool], on_move: Callable[[Stack, bool], None]) -> None:
-        self._is_users = is_users
+    def __init__(self, is_users: Callable[[str], bool], on_move: OnMove) -> None:
+        self._is_users, self._users_files = is_users, _answers_of(is_users)
         self._on_move = on_move
         self._stack: Stack = ()
         self._users_part: Stack = ()
@@ -29,12 +39,56 @@ class LineFollower:
         self._following = True
         self.each_line = True
         """Whether a move within one function counts."""
+
+    def stop(self) -> None:
+        self._following = False
+
+    def _is_followed(self, frame: FrameType) -> bool:
+        """Of a dependency's frame."""
+        raise NotImplementedError
+
+    def _move(self, frame: FrameType | None) -> None:
+        code = frame and frame.f_code
+        if frame and code and self._users_files[code.co_filename] and code.co_name[-1:] != ">":
+            where = code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_name
+            stack = users_part = (_new_tuple(Frame, where),)  # what `users_stack` would give, sooner
+        else:
+            stack = users_part = users_stack(frame, self._users_files.__getitem__, self._is_followed)
+            while users_part and not self._users_files[users_part[0].file]:
+                users_part = users_part[1:]
+        if stack == self._stack or not self._following:
+            return
+        if self.each_line or [f[::2] for f in stack] != [f[::2] for f in self._stack]:
+            moved = users_part != self._users_part
+            self._library_moves += not moved
+            self._stack, self._users_part = stack, users_part
+            self._on_move(stack, moved)
+
+
+class _Answers(dict[str, bool]):
+    """A cache that takes no call to read."""
+
+    def __init__(self, ask: Callable[[str], bool]) -> None:
+        self._ask = ask
+
+    def __missing__(self, file: str) -> bool:
+        return self.setdefault(file, self._ask(file))
+
+
+_answers_of = cache(_Answers)
+_library_files = _Answers(is_in_library)
+
+
+class _Tracer(LineFollower):
+    def __init__(self, is_users: Callable[[str], bool], on_move: OnMove) -> None:
+        super().__init__(is_users, on_move)
+        self._line_tracer = self._on_line
         frame: FrameType | None = stdlib.get_frame()
         self._move(frame)
         if stdlib.get_trace() is None:
             while frame is not None:
                 if is_users(frame.f_code.co_filename):
-                    frame.f_trace = self._on_line
+                    frame.f_trace = self._line_tracer
                 frame = frame.f_back
             stdlib.set_trace(self._on_call)
         elif stdlib.get_profile() is None:
@@ -44,7 +98,7 @@ class LineFollower:
             self._move(None)
 
     def stop(self) -> None:
-        self._following = False
+        super().stop()
         if stdlib.get_trace() == self._on_call:
             stdlib.set_trace(None)
         if stdlib.get_profile() == self._on_any_call:
@@ -52,56 +106,125 @@ class LineFollower:
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
         if not self._following:  # a fixture found this in place during its set-up, and has put it back
-            self.stop()
-        if not self._following or not (self._is_users(frame.f_code.co_filename) or self._is_wanted(frame)):
-            return None
-        if frame.f_lasti > 0 and frame.f_code.co_flags & _RESUMABLE:  # it goes on in the middle of a line
+            return self.stop()
+        code = frame.f_code
+        if not self._users_files[code.co_filename]:
+            if self._library_moves >= _MOST_LIBRARY_MOVES or not _library_files[code.co_filename]:
+                return None
+            caller = frame.f_back
+            if code.co_name not in _MODULES_METHODS and not (
+                caller and self._users_files[caller.f_code.co_filename]
+            ):
+                return None
+        if code.co_flags & _RESUMABLE and frame.f_lasti > 0:  # it goes on in the middle of a line
             self._move(frame)
-        return self._on_line
-
-    def _is_wanted(self, frame: FrameType) -> bool:
-        if self._library_moves >= _MOST_LIBRARY_MOVES or not runs_library(frame) or is_compiling():
-            return False
-        name, names, caller = frame.f_code.co_name, frame.f_globals, frame.f_back
-        # A look at `self` would copy the locals, and keep them alive. A lazy import runs many an `__init__`.
-        if name == "forward" or (name == "__init__" and ("nn" in names or "torch" in names)):
-            return True
-        return caller is not None and self._is_users(caller.f_code.co_filename)
+        return self._line_tracer
 
     def _is_followed(self, frame: FrameType) -> bool:
-        return self._library_moves < _MOST_LIBRARY_MOVES and bool(frame.f_trace == self._on_line)
+        return self._library_moves < _MOST_LIBRARY_MOVES and frame.f_trace is self._line_tracer
 
     def _on_line(self, frame: FrameType, event: str, argument: object) -> Any:
         self._move(frame.f_back if event == "return" else frame)
-        return self._on_line if self._following else None
+        return self._line_tracer if self._following else None
 
     def _on_any_call(self, frame: FrameType, event: str, argument: object) -> None:
-        if self._is_users(frame.f_code.co_filename):
+        if self._users_files[frame.f_code.co_filename]:
             self._move(frame.f_back if event == "return" else frame)
-        elif event == "call" and frame.f_back and self._is_users(frame.f_back.f_code.co_filename):
+        elif event == "call" and frame.f_back and self._users_files[frame.f_back.f_code.co_filename]:
             self._move(frame.f_back)
 
-    def _move(self, frame: FrameType | None) -> None:
-        stack = users_stack(frame, self._is_users, self._is_followed)
-        if stack == self._stack or not self._following:
-            return
-        if self.each_line or [f[::2] for f in stack] != [f[::2] for f in self._stack]:
-            users_part = stack
-            while users_part and not self._is_users(users_part[0].file):
-                users_part = users_part[1:]
-            moved = users_part != self._users_part
-            self._library_moves += not moved
-            self._stack, self._users_part = stack, users_part
-            self._on_move(stack, moved)
+
+class _Monitor(LineFollower):
+    """Each piece of code is chosen or passed over once, as it first starts, for all later recordings too."""
+
+    _chosen: "dict[int, CodeType]" = {}
+    _chosen_for: object = None
+
+    def __init__(self, is_users: Callable[[str], bool], on_move: OnMove, tool: int) -> None:
+        super().__init__(is_users, on_move)
+        self._tool, self._thread, events = tool, stdlib.thread_id(), _monitoring.events
+        if _Monitor._chosen_for not in (None, is_users):
+            _monitoring.restart_events()
+        _Monitor._chosen_for = is_users
+        self._callbacks = {
+            events.PY_START: self._on_start,
+            events.CALL: self._on_call,
+            events.LINE: self._on_line,
+            events.PY_RESUME: self._on_line,
+            events.PY_RETURN: self._on_leave,
+            events.PY_YIELD: self._on_leave,
+        }
+        frame: FrameType | None = stdlib.get_frame()
+        self._move(frame)
+        while frame is not None:
+            if is_users(frame.f_code.co_filename):
+                self._choose(frame.f_code)
+            frame = frame.f_back
+        for event, callback in self._callbacks.items():
+            _monitoring.register_callback(tool, event, callback)
+
+    def stop(self) -> None:
+        for event in self._callbacks if self._following else ():
+            _monitoring.register_callback(self._tool, event, None)
+        super().stop()
+
+    def _choose(self, code: CodeType) -> None:
+        if id(code) not in self._chosen:
+            self._chosen[id(code)], events = code, _monitoring.events
+            wanted = events.LINE | events.PY_RESUME | events.PY_RETURN | events.PY_YIELD
+            calls = events.CALL if self._users_files[code.co_filename] else 0
+            _monitoring.set_local_events(self._tool, code, wanted | calls)
+
+    def _on_start(self, code: CodeType, offset: int) -> object:
+        file = code.co_filename
+        if self._users_files[file] or (code.co_name in _MODULES_METHODS and _library_files[file]):
+            self._choose(code)
+        return _monitoring.DISABLE
+
+    def _on_call(self, code: CodeType, offset: int, called: object, first: object) -> object:
+        function = called.__func__ if type(called) is MethodType else called
+        if type(function) is FunctionType and _library_files[function.__code__.co_filename]:
+            self._choose(function.__code__)
+        return _monitoring.DISABLE
+
+    def _is_followed(self, frame: FrameType) -> bool:
+        return self._library_moves < _MOST_LIBRARY_MOVES and id(frame.f_code) in self._chosen
+
+    def _on_line(self, code: CodeType, where: int) -> None:
+        if self._matters(code):
+            self._move(stdlib.get_frame(1))
+
+    def _on_leave(self, code: CodeType, offset: int, value: object) -> None:
+        if self._matters(code):
+            self._move(stdlib.get_frame(1).f_back)
+
+    def _matters(self, code: CodeType) -> bool:
+        is_wanted = self._library_moves < _MOST_LIBRARY_MOVES or self._users_files[code.co_filename]
+        return is_wanted and stdlib.thread_id() == self._thread
 
 
-_RESUMABLE = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR
+@cache
+def _own_tool() -> int | None:
+    """It stays on, since each switch has Python prepare all code again."""
+    for tool in _UNCLAIMED_TOOLS if hasattr(_monitoring, "use_tool_id") else ():
+        if _monitoring.get_tool(tool) is None:
+            _monitoring.use_tool_id(tool, "pytest-gpumem")
+            _monitoring.set_events(tool, _monitoring.events.PY_START)
+            return tool
+    return None
+
+
+def follow_lines(is_users: Callable[[str], bool], on_move: OnMove) -> LineFollower:
+    tool = _own_tool()
+    return _Tracer(is_users, on_move) if tool is None else _Monitor(is_users, on_move, tool)
+
 
 hide_from_compiler(
-    LineFollower._on_call,
-    LineFollower._on_line,
-    LineFollower._on_any_call,
-    LineFollower._move,
-    LineFollower._is_wanted,
-    LineFollower._is_followed,
+    _Answers.__missing__,
+    *(
+        function
+        for kind in (LineFollower, _Tracer, _Monitor)
+        for function in vars(kind).values()
+        if type(function) is FunctionType
+    ),
 )

@@ -8,7 +8,7 @@ from typing import Any
 
 from pytest_gpumem import stdlib
 from pytest_gpumem.capture.bindings import calls, hide_from_compiler
-from pytest_gpumem.capture.cpu.lines import LineFollower
+from pytest_gpumem.capture.cpu.lines import follow_lines
 from pytest_gpumem.capture.cpu.threads import ThreadWatch
 from pytest_gpumem.capture.profiler import ProfilerSession
 from pytest_gpumem.capture.recorder import MARKER, Mark, Recorder, RecordOptions
@@ -39,7 +39,7 @@ class CpuRecorder(Recorder):
         self._mapped: set[int] = set()
         self._threads = ThreadWatch()
         self._session = ProfilerSession(options.operators_folder, self.profiler_exports, self._go_blind)
-        self._lines = LineFollower(options.is_users, self._on_move)
+        self._lines = follow_lines(options.is_users, self._on_move)
 
     def _go_blind(self) -> None:
         self.blind = _DISPLACED
