@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from functools import cache
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
+from opcode import opmap
 from types import CodeType, FrameType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -19,6 +20,30 @@ _MODULES_METHODS = ("forward", "__init__")
 _MOST_LIBRARY_MOVES = 20_000
 _RESUMABLE = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR
 _UNCLAIMED_TOOLS = (3, 4)
+
+# Instructions that run no other code, as in a call's argument on a line of its own.
+_INERT = frozenset(
+    number
+    for name, number in opmap.items()
+    if name.startswith(("LOAD_FAST", "STORE_FAST", "RETURN_", "JUMP_FORWARD", "JUMP_BACKWARD", "POP_JUMP_"))
+    and not name.endswith(("_TRUE", "_FALSE"))
+) | {
+    opmap[name]
+    for name in (
+        "LOAD_CONST",
+        "LOAD_GLOBAL",
+        "LOAD_DEREF",
+        "BUILD_LIST",
+        "BUILD_TUPLE",
+        "IS_OP",
+        "NOP",
+        "CACHE",
+        "PUSH_NULL",
+        "POP_TOP",
+        "EXTENDED_ARG",
+    )
+    if name in opmap
+}
 
 _monitoring: Any = SimpleNamespace(**vars(getattr(sys, "monitoring", SimpleNamespace())))
 _new_tuple = tuple.__new__
@@ -63,6 +88,19 @@ class LineFollower:
             self._library_moves += not moved
             self._stack, self._users_part = stack, users_part
             self._on_move(stack, moved)
+
+
+def _inert_lines(code: CodeType) -> frozenset[int | None]:
+    """Those that can't allocate. Each move costs about 15 microseconds in the profiler."""
+    known = _known_inert.get(id(code))
+    if known is None:
+        instructions, spans = code.co_code, list(code.co_lines())
+        active = {line for start, end, line in spans if not _INERT.issuperset(instructions[start:end:2])}
+        known = _known_inert[id(code)] = code, frozenset(line for *_, line in spans) - active
+    return known[1]
+
+
+_known_inert: dict[int, tuple[CodeType, frozenset[int | None]]] = {}
 
 
 class _Answers(dict[str, bool]):
@@ -124,7 +162,10 @@ class _Tracer(LineFollower):
         return self._library_moves < _MOST_LIBRARY_MOVES and frame.f_trace is self._line_tracer
 
     def _on_line(self, frame: FrameType, event: str, argument: object) -> Any:
-        self._move(frame.f_back if event == "return" else frame)
+        if event == "return":
+            self._move(frame.f_back)
+        elif frame.f_lineno not in _inert_lines(frame.f_code):
+            self._move(frame)
         return self._line_tracer if self._following else None
 
     def _on_any_call(self, frame: FrameType, event: str, argument: object) -> None:
@@ -150,7 +191,7 @@ class _Monitor(LineFollower):
             events.PY_START: self._on_start,
             events.CALL: self._on_call,
             events.LINE: self._on_line,
-            events.PY_RESUME: self._on_line,
+            events.PY_RESUME: self._on_resume,
             events.PY_RETURN: self._on_leave,
             events.PY_YIELD: self._on_leave,
         }
@@ -190,7 +231,14 @@ class _Monitor(LineFollower):
     def _is_followed(self, frame: FrameType) -> bool:
         return self._library_moves < _MOST_LIBRARY_MOVES and id(frame.f_code) in self._chosen
 
-    def _on_line(self, code: CodeType, where: int) -> None:
+    def _on_line(self, code: CodeType, line: int) -> object:
+        if line in _inert_lines(code):
+            return _monitoring.DISABLE
+        if self._matters(code):
+            self._move(stdlib.get_frame(1))
+        return None
+
+    def _on_resume(self, code: CodeType, offset: int) -> None:
         if self._matters(code):
             self._move(stdlib.get_frame(1))
 
@@ -221,6 +269,7 @@ def follow_lines(is_users: Callable[[str], bool], on_move: OnMove) -> LineFollow
 
 hide_from_compiler(
     _Answers.__missing__,
+    _inert_lines,
     *(
         function
         for kind in (LineFollower, _Tracer, _Monitor)

@@ -117,11 +117,14 @@ def _flatten(roots: list[Any], mapped: set[int]) -> Iterator[tuple[int, int, int
 
     Mapped memory is left out: a DataLoader's workers allocate its batches, which arrive when they will.
     """
-    allocation, cpu = calls.ALLOCATION, calls.device("cpu")
+    cpu = calls.device("cpu")
     pending = roots[::-1]
     while pending:
         event = pending.pop()
-        if event.tag == allocation:
+        name = event.name
+        if name.startswith(MARKER):
+            yield event.start_time_ns, 0, int(name[len(MARKER) :])
+        elif name == "[memory]" and event.tag == calls.ALLOCATION:
             fields = event.extra_fields
             if fields.device == cpu and (size := fields.alloc_size):
                 address = fields.ptr
@@ -133,10 +136,8 @@ def _flatten(roots: list[Any], mapped: set[int]) -> Iterator[tuple[int, int, int
                         yield event.start_time_ns, size, address
                 else:
                     yield event.start_time_ns, size, address
-            continue
-        if (name := event.name).startswith(MARKER):
-            yield event.start_time_ns, 0, int(name[len(MARKER) :])
-        pending += event.children[::-1]
+        else:
+            pending += event.children[::-1]
 
 
 hide_from_compiler(CpuRecorder.mark, CpuRecorder._on_move, CpuRecorder._leave_marker)
