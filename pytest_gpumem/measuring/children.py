@@ -93,19 +93,21 @@ class Channel:
 
     def begin(self, action: Action, ignore: Sequence[str]) -> tuple[int, set[int]]:
         """The scope's number, and the children that did not answer."""
-        if not self._open:
-            self._forget_ended()
-        number = next(self._numbers)
+        number, is_first = next(self._numbers), not self._open
         self._open.add(number)
-        return number, self.tell(Event(action, number, ignore))[1]
+        _, silent, names = self.tell(Event(action, number, ignore))
+        if is_first:
+            self._forget_ended(names, number)
+        return number, silent
 
-    def tell(self, event: Event) -> tuple[set[int], set[int]]:
-        """The children that have caught up, and those that live and have not."""
+    def tell(self, event: Event) -> tuple[set[int], set[int], list[str]]:
+        """The children that have caught up, those that live and have not, and the files after that."""
         if event.action == "close":
             self._open.discard(event.scope)
         write(self._log, encode(event) + (b"\n" if self._open else IDLE))
-        pids = pids_with(".socket", self.files())
-        return ask(self.folder, pids, CATCH_UP) if pids else (set(), set())
+        if pids := pids_with(".socket", names := self.files()):
+            return *ask(self.folder, pids, CATCH_UP), self.files()
+        return set(), set(), names
 
     def files(self) -> list[str]:
         try:
@@ -113,13 +115,13 @@ class Channel:
         except OSError:
             return []
 
-    def _forget_ended(self) -> None:
-        names = self.files()
+    def _forget_ended(self, names: list[str], new_scope: int) -> None:
         pids = {*pids_with(".socket", names), *pids_with(".used", names)} - {self.owner}
         gone = [pid for pid in pids if not is_running(pid)]
         ended = {f"{pid}.{suffix}" for pid in gone for suffix in ("socket", "used")}
         for name in names:
-            if name.endswith((".report", ".draft")) or name in ended:
+            is_old = name.endswith((".report", ".draft")) and not name.startswith(f"{new_scope}.")
+            if is_old or name in ended:
                 with suppress(OSError):
                     stdlib.unlink(f"{self.folder}/{name}")
 
@@ -165,8 +167,7 @@ class ChildScope:
         channel = self._channel
         if not self._is_open or channel.owner != getpid():
             return
-        alive, silent = channel.tell(Event(action, self._number))
-        names = channel.files()
+        alive, silent, names = channel.tell(Event(action, self._number))
         unreached = set(pids_with(".used", names)) - {*pids_with(".socket", names), channel.owner}
         if channel.kind == "cpu":
             self.notes = [_ON_CPU] * bool(unreached)

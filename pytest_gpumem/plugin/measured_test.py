@@ -90,7 +90,7 @@ class MeasuredTest:
         self._out_of_memory: FailedRequest | None = None
         self._holders: list[Holder] = []
         self._figures_hold = True
-        self._settled = False
+        self._settled = self._was_brief = False
         self._raised: set[bool] = set()
         """When the gate has failed the test: True for what is known only after teardown."""
 
@@ -152,6 +152,10 @@ class MeasuredTest:
         if self._policy.update or not (body or leaking):
             return
         over = {each.fixture for each in self._judge().violations if each.figure == "unreleased"}
+        if over and self._told.is_known(
+            self.item.nodeid, self._judge(self._measure(with_sites=True)).violations
+        ):
+            return
         roots = compat.holder_roots(self.item) if over else {}
         if body is not None and None in over:
             expected = self._baseline.unreleased_sites if self._baseline else {}
@@ -219,9 +223,9 @@ class MeasuredTest:
         measured = self._measure(with_sites=bool(reported))
         verdict, detail = self._judge(measured), None
         if verdict.violations:
-            verdict = self._judge(measured := self._measure(for_a_failure=True))
+            verdict = self._judge(measured := self._explained(verdict, measured))
         if body is not None and measured.total.allocations and self.ending != "unmeasurable":
-            failing = verdict.violations or verdict.problems
+            failing = (verdict.violations and not self._was_brief) or verdict.problems
             if settings.html or (settings.json and (settings.operators or failing)):
                 detail = explaining.picture_of(body)
             if settings.traces:
@@ -263,11 +267,17 @@ class MeasuredTest:
         self._settled = settled
         self.body.close()
 
-    def _measure(self, *, with_sites: bool = False, for_a_failure: bool = False) -> Measured:
+    def _explained(self, verdict: Verdict, measured: Measured | None = None) -> Measured:
+        """With all that its failure needs."""
+        measured = measured if measured and measured.sites else self._measure(with_sites=True)
+        if self.body and any(each.figure in ("reserved_peak", "footprint") for each in verdict.violations):
+            return replace(measured, segments=self.body.segments())
+        return measured
+
+    def _measure(self, *, with_sites: bool = False) -> Measured:
         measured = Measured(None)
         if self.body is not None and self._figures_hold and not self.body.is_running:
-            measured = self.body.measured(with_sites=with_sites or for_a_failure)
-            measured = replace(measured, segments=self.body.segments()) if for_a_failure else measured
+            measured = self.body.measured(with_sites=with_sites)
             if not self._settled or self.ending != "completed":
                 measured = without_unreleased(measured)
         outside = self._path is None and self._settings.policy.uses_baselines
@@ -356,9 +366,9 @@ class MeasuredTest:
             return [each for each in failing if isinstance(each, Violation) and each.fixture in ended]
 
         may_fail = (self.ending != "failed" or ended) and (self._has_row() or self._objections)
-        if not may_fail or not due(self._judge()):
+        if not may_fail or not due(verdict := self._judge()):
             return
-        verdict = self._judge(measured := self._measure(for_a_failure=True))
+        verdict = self._judge(measured := self._explained(verdict))
         findings, context = due(verdict), self._context
         self._raised.update(each.figure == "unreleased" for each in findings)
         result, violations = (
@@ -366,6 +376,7 @@ class MeasuredTest:
             [each for each in findings if isinstance(each, Violation)],
         )
         if violations == findings and (earlier := self._told.earlier_test(self.item.nodeid, violations)):
+            self._was_brief = True
             raise gate_failure(short_failure_text(result, violations, earlier)) from None
         # A fixture's baseline is in the entry of each test that uses it.
         selector = (

@@ -86,10 +86,15 @@ class Told:
         self._most = most
         self._tests: dict[str, list[str]] = {}
 
+    def is_known(self, nodeid: str, violations: list[Violation]) -> bool:
+        """Whether enough other tests have been told of each of these causes."""
+        told = [self._tests.get(cause.name, []) for cause, _ in own_causes(violations)]
+        return bool(told) and all(len(tests) >= self._most and nodeid not in tests for tests in told)
+
     def earlier_test(self, nodeid: str, violations: list[Violation]) -> str | None:
-        """One to refer to, if enough have been told of each of this test's causes."""
+        """One to refer to. With none, this test is to be told in full."""
         told = [self._tests.setdefault(cause.name, []) for cause, _ in own_causes(violations)]
-        if told and all(len(tests) >= self._most and nodeid not in tests for tests in told):
+        if self.is_known(nodeid, violations):
             return told[0][0]
         for tests in (tests for tests in told if nodeid not in tests):
             tests.append(nodeid)
