@@ -13,10 +13,10 @@ from typing import Any
 
 from pytest_gpumem import stdlib
 from pytest_gpumem.capture.bindings import hide_from_compiler
+from pytest_gpumem.capture.compiling import is_compiling
 from pytest_gpumem.capture.recorder import users_stack
 from pytest_gpumem.trace import Frame, Stack, is_in_library
 
-_MODULES_METHODS = ("forward", "__init__")
 _MOST_LIBRARY_MOVES = 20_000
 _RESUMABLE = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR
 _UNCLAIMED_TOOLS = (3, 4)
@@ -90,6 +90,12 @@ class LineFollower:
             self._on_move(stack, moved)
 
 
+def _is_a_modules(frame: FrameType) -> bool:
+    """A look at `self` would copy the locals, and keep them alive. A lazy import runs many an `__init__`."""
+    name, names = frame.f_code.co_name, frame.f_globals
+    return name == "forward" or (name == "__init__" and ("nn" in names or "torch" in names))
+
+
 def _inert_lines(code: CodeType) -> frozenset[int | None]:
     """Those that can't allocate. Each move costs about 15 microseconds in the profiler."""
     known = _known_inert.get(id(code))
@@ -150,9 +156,8 @@ class _Tracer(LineFollower):
             if self._library_moves >= _MOST_LIBRARY_MOVES or not _library_files[code.co_filename]:
                 return None
             caller = frame.f_back
-            if code.co_name not in _MODULES_METHODS and not (
-                caller and self._users_files[caller.f_code.co_filename]
-            ):
+            is_called = caller is not None and self._users_files[caller.f_code.co_filename]
+            if not (is_called or _is_a_modules(frame)) or is_compiling():
                 return None
         if code.co_flags & _RESUMABLE and frame.f_lasti > 0:  # it goes on in the middle of a line
             self._move(frame)
@@ -218,7 +223,7 @@ class _Monitor(LineFollower):
 
     def _on_start(self, code: CodeType, offset: int) -> object:
         file = code.co_filename
-        if self._users_files[file] or (code.co_name in _MODULES_METHODS and _library_files[file]):
+        if self._users_files[file] or (_library_files[file] and _is_a_modules(stdlib.get_frame(1))):
             self._choose(code)
         return _monitoring.DISABLE
 
@@ -247,8 +252,10 @@ class _Monitor(LineFollower):
             self._move(stdlib.get_frame(1).f_back)
 
     def _matters(self, code: CodeType) -> bool:
-        is_wanted = self._library_moves < _MOST_LIBRARY_MOVES or self._users_files[code.co_filename]
-        return is_wanted and stdlib.thread_id() == self._thread
+        if stdlib.thread_id() != self._thread:
+            return False
+        has_room = self._library_moves < _MOST_LIBRARY_MOVES
+        return self._users_files[code.co_filename] or (has_room and not is_compiling())
 
 
 @cache
@@ -270,6 +277,7 @@ def follow_lines(is_users: Callable[[str], bool], on_move: OnMove) -> LineFollow
 hide_from_compiler(
     _Answers.__missing__,
     _inert_lines,
+    _is_a_modules,
     *(
         function
         for kind in (LineFollower, _Tracer, _Monitor)
