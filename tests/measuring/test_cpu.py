@@ -37,7 +37,7 @@ def test_past_the_limit_sites_give_way_but_ignored_ones_do_not(cpu, monkeypatch)
     cpu.write("""
         def body():
             for _ in range(100):
-                pass
+                len("")
             both = block(10), torch.empty(1)
         def test_plain(): body()
         @pytest.mark.gpumem(ignore=["*::block"])
@@ -46,6 +46,27 @@ def test_past_the_limit_sites_give_way_but_ignored_ones_do_not(cpu, monkeypatch)
     outcome = cpu.run()
     assert outcome.each("peak") == {"test_plain": 14, "test_ignoring": 4}
     assert "only the first 50 lines" in outcome.tests["test_plain"]["notes"][0]
+
+
+def test_each_kind_of_line_gets_its_own_bytes_each_time(cpu):
+    cpu.write("""
+        one_line = lambda: torch.empty(1)
+        def generate():
+            first = yield
+            yield torch.empty(2)
+        @pytest.mark.parametrize("time", range(3))
+        def test_it(time):
+            kept = [one_line(), *generate()]
+            kept += [torch.empty(4) for _ in range(2)]
+            joined = torch.cat(
+                [kept[-1], kept[-1], kept[-1], kept[-1]],
+                dim=0,
+            )
+            doubled = one_line().expand(32) * joined[0]
+    """)
+    for test in cpu.run().expect(passed=3).tests.values():
+        lines = {at["line"]: at["size"] for site in test["peak_blame"] for at in site["lines"]}
+        assert lines == {5: 8, 8: 8, 12: 32, 13: 64, 17: 128}
 
 
 def test_a_region_can_be_read_inside_a_profiler_label(cpu):

@@ -225,6 +225,7 @@ class _Monitor(LineFollower):
         file = code.co_filename
         if self._users_files[file] or (_library_files[file] and _is_a_modules(stdlib.get_frame(1))):
             self._choose(code)
+            return None  # or Python 3.13 soon gives no line for a function that has only one
         return _monitoring.DISABLE
 
     def _on_call(self, code: CodeType, offset: int, called: object, first: object) -> object:
