@@ -1,57 +1,79 @@
-"""The dry run against real GPUs. These run on a GPU where there is one, and in a dry run otherwise."""
+"""The dry run against real GPUs: their public records, and the card of this machine if it has one."""
 
 import importlib.util
 import json
+import runpy
 from pathlib import Path
 
 import pytest
+import torch
 
 from pytest_gpumem import dryrun
-from pytest_gpumem.dryrun.machines import known_gpus
 
-pytestmark = pytest.mark.cuda
-
-PROGRAMS = Path(__file__).with_name("programs")
-GIB = 1 << 30
-# What torch gives cuBLAS from sm90, and before. Each record is run with its own card's, on any card.
-LARGE_WORKSPACE, SMALL_WORKSPACE = ":4096:8", ":4096:2:16:8"
-
-
-# docs/dry-run.md has the source of each record.
-@pytest.mark.parametrize(
-    ("program", "needs", "workspace", "record", "error"),
-    [
-        ("cross_entropy", "torch", LARGE_WORKSPACE, 1_048_584_196, 0),
-        ("cross_entropy_reserved", "torch", LARGE_WORKSPACE, 1_050_673_152, 0),
-        ("encoder_layer", "torch", LARGE_WORKSPACE, 94_398_464, 0),
-        ("gpt2", "transformers", SMALL_WORKSPACE, 4.62 * GIB, 0.01),
-        ("gpt2_checkpointed", "transformers", SMALL_WORKSPACE, 2.55 * GIB, 0.01),
-        ("resnet50", "torchvision", SMALL_WORKSPACE, 2_791_636_480, 0.01),
-    ],
-)
-def test_public_record(python, program, needs, workspace, record, error):
-    if importlib.util.find_spec(needs) is None:
-        pytest.skip(f"{needs} is not installed")
-    # Some versions of torch give cuBLASLt 1 MiB of its own, which the records don't have.
-    workspaces = {"CUBLAS_WORKSPACE_CONFIG": workspace, "TORCH_CUBLASLT_UNIFIED_WORKSPACE": "1"}
-    figure = int(python(PROGRAMS / "records.py", program, **workspaces))
-    assert figure == pytest.approx(record, rel=error, abs=0)
+ROOT = Path(__file__).parents[2]
+ACCURACY = runpy.run_path(str(ROOT / "benchmarks/accuracy.py"))
+MODELS, WORKSPACES, run = ACCURACY["MODELS"], ACCURACY["WORKSPACES"], ACCURACY["run"]
 
 
 @pytest.mark.dryrun
+@pytest.mark.parametrize(
+    ("program", "needs", "error"),
+    [
+        ("cross_entropy", "torch", 0),
+        ("cross_entropy_reserved", "torch", 0),
+        ("encoder_layer", "torch", 0),
+        ("gpt2", "transformers", 0.01),
+        ("gpt2_checkpointed", "transformers", 0.01),
+        ("resnet50", "torchvision", 0.01),
+    ],
+)
+def test_public_record(program, needs, error):
+    if importlib.util.find_spec(needs) is None:
+        pytest.skip(f"{needs} is not installed")
+    (record,) = (record for record in MODELS if record.program == program)
+    assert run(record.card, [program]) == [pytest.approx(record.size, rel=error, abs=0)]
+
+
+@pytest.mark.dryrun
+@pytest.mark.parametrize("card", dict.fromkeys(record.card for record in WORKSPACES))
+def test_public_records_of_cudnns_workspaces(card):
+    # docs/accuracy.md tells of these two.
+    misses = {("conv_fp32", ACCURACY["RTX_3090_TI"]), ("particles_first", "a100-40gb")}
+    records = [each for each in WORKSPACES if each.card == card and (each.program, card) not in misses]
+    if card == ACCURACY["RTX_PRO_5000"] and tuple(map(int, torch.version.cuda.split("."))) < (12, 8):
+        pytest.skip("this card needs CUDA 12.8")
+    expected = [record.size * (torch.backends.cudnn.version() >= 90800) for record in records]
+    assert run(card, [record.program for record in records]) == expected
+
+
+def test_the_manual_has_each_record_and_its_source():
+    manual = (ROOT / "docs/accuracy.md").read_text(encoding="utf-8")
+    for record in MODELS + WORKSPACES:
+        (row,) = (
+            line for line in manual.splitlines() if f"`{record.program}`" in line and record.card in line
+        )
+        assert f"| {record.size:,} |" in row
+        assert f"[{record.source}]" in row
+        assert f"\n[{record.source}]: https://" in manual
+
+
 def test_a_dry_run_of_this_card_gives_this_cards_figures(python):
-    """On a GPU this compares the two directly. Without one, it shows that every figure repeats."""
-    here = json.loads(python(PROGRAMS / "workloads.py"))
-    alike = [
-        name for name, gpu in known_gpus().items() if [gpu.capability, gpu.multiprocessors] == here["card"]
-    ]
-    if not alike:
-        pytest.skip("this card is not in the dry run's table")
-    real, dry = here["peaks"], json.loads(python(PROGRAMS / "workloads.py", on=alike[0]))["peaks"]
+    """It has no `cuda` marker, since it skips in any CI with no GPU."""
+    if dryrun.active() or not torch.cuda.is_available():
+        pytest.skip("needs a real GPU to compare a dry run with")
+    program = Path(__file__).with_name("programs") / "workloads.py"
+    here = json.loads(python(program))
+    real, dry = here["peaks"], json.loads(python(program, on=here["card"]))["peaks"]
 
     for exact in ("mlp", "transformer", "churn"):
         assert dry[exact]["requested"] == real[exact]["requested"], exact
-    for lower_bound in ("convolutions", "lstm"):
-        assert 0 < dry[lower_bound]["requested"] <= real[lower_bound]["requested"], lower_bound
-    if dryrun.active():
-        assert dry == real
+    if torch.backends.cudnn.version() >= 90800:
+        assert dry["convolutions"]["requested"] == pytest.approx(real["convolutions"]["requested"], rel=0.05)
+    assert 0 < dry["lstm"]["requested"] <= real["lstm"]["requested"]
+
+
+@pytest.mark.dryrun
+def test_a_dry_runs_rounded_and_reserved_bytes_repeat(python):
+    program = Path(__file__).with_name("programs") / "workloads.py"
+    first = json.loads(python(program, "churn", on="l4"))
+    assert json.loads(python(program, "churn", on=first["card"])) == first

@@ -1,7 +1,8 @@
-"""Prints, as JSON, the card that it ran on and the peaks of some training steps."""
+"""Prints, as JSON, the card that it ran on and the peaks of the workloads named, or of all."""
 
 import json
 import random
+import sys
 
 import torch
 from torch import nn
@@ -58,7 +59,6 @@ def peaks(workload):
 
 if __name__ == "__main__":
     card = torch.cuda.get_device_properties(0)
-    figures = {
-        workload.__name__: peaks(workload) for workload in (mlp, transformer, convolutions, lstm, churn)
-    }
-    print(json.dumps({"card": [card.major * 10 + card.minor, card.multi_processor_count], "peaks": figures}))
+    name = f"sm{card.major}{card.minor}-{card.multi_processor_count}-{card.total_memory}"
+    wanted = sys.argv[1:] or ["mlp", "transformer", "convolutions", "lstm", "churn"]
+    print(json.dumps({"card": name, "peaks": {each: peaks(globals()[each]) for each in wanted}}))

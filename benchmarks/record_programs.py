@@ -1,9 +1,11 @@
-"""Programs whose figures on real GPUs are public. `records.py NAME` prints one's figure, in bytes.
+"""Programs whose figures on real GPUs are public. `record_programs.py NAME...` prints each one's, in bytes.
 
-Each needs a process of its own, as its record had: rounded bytes depend on what the allocator has cached.
+accuracy.py has the records. A whole model needs a process of its own, as its record had: rounded bytes depend
+on what the allocator has cached.
 """
 
 import sys
+from functools import partial
 
 import torch
 from torch import nn
@@ -76,5 +78,39 @@ def resnet50():
     return torch.cuda.max_memory_allocated() - steady
 
 
+def workspace(dtype, image, weight, **options):
+    """What one convolution takes and gives back, in the allocator's blocks."""
+    image, weight = (torch.empty(shape, dtype=dtype, device="cuda") for shape in (image, weight))
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    _output = nn.functional.conv2d(image, weight, **options)
+    return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+
+conv_bf16 = partial(workspace, torch.bfloat16, (2, 64, 128, 128), (64, 64, 3, 3), padding=1)
+conv_fp32 = partial(workspace, torch.float32, (2, 64, 128, 128), (64, 64, 3, 3), padding=1)
+conv_fp32_wide = partial(workspace, torch.float32, (4, 128, 64, 64), (128, 128, 3, 3), padding=1)
+vit_patches = partial(workspace, torch.bfloat16, (4, 3, 224, 224), (768, 3, 16, 16), stride=16)
+timesformer_patches = partial(workspace, torch.bfloat16, (128, 3, 224, 224), (768, 3, 16, 16), stride=16)
+owlv2_patches = partial(workspace, torch.bfloat16, (1, 3, 1008, 1008), (1024, 3, 14, 14), stride=14)
+particles_first = partial(workspace, torch.float16, (128, 4, 1, 8256), (64, 4, 1, 1))
+particles_middle = partial(workspace, torch.float16, (128, 64, 1, 8256), (64, 64, 1, 1))
+particles_last = partial(workspace, torch.float16, (128, 64, 1, 8256), (8, 64, 1, 1))
+
+
+def video_fp32():
+    torch.backends.cudnn.deterministic = True
+    nn.Conv3d(256, 64, 3).cuda()(torch.empty(1, 256, 4, 1090, 1922, device="cuda"))
+    return torch.cuda.max_memory_allocated()
+
+
+def video_bf16():
+    convolution = nn.Conv3d(3, 128, 3, padding=1).to("cuda", torch.bfloat16)
+    with torch.no_grad():
+        convolution(torch.empty(1, 3, 24, 740, 1316, dtype=torch.bfloat16, device="cuda"))
+    return torch.cuda.max_memory_allocated()
+
+
 if __name__ == "__main__":
-    print(globals()[sys.argv[1]]())
+    for name in sys.argv[1:]:
+        print(globals()[name]())
