@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from pytest_gpumem import dryrun
+from pytest_gpumem.errors import GpumemError
 
 ROOT = Path(__file__).parents[2]
 ACCURACY = runpy.run_path(str(ROOT / "benchmarks/accuracy.py"))
@@ -41,7 +42,9 @@ def test_public_records_of_cudnns_workspaces(card):
     misses = {("conv_fp32", ACCURACY["RTX_3090_TI"]), ("particles_first", "a100-40gb")}
     records = [each for each in WORKSPACES if each.card == card and (each.program, card) not in misses]
     if card == ACCURACY["RTX_PRO_5000"] and tuple(map(int, torch.version.cuda.split("."))) < (12, 8):
-        pytest.skip("this card needs CUDA 12.8")
+        with pytest.raises(GpumemError, match=r"CUDA 12\.8 or later"):
+            run(card, [])
+        return
     expected = [record.size * (torch.backends.cudnn.version() >= 90800) for record in records]
     assert run(card, [record.program for record in records]) == expected
 

@@ -73,16 +73,17 @@ def test_tensor_cores_need_a_copy_in_channels_last_for_each_pass(scratch, convol
 
 
 def test_torchs_settings_choose_among_the_real_engines(scratch):
-    if not cudnn_knows_the_card():
-        pytest.skip("needs cuDNN 9.8")
     image, weight = leaf(2, 64, 96, 96), leaf(64, 64, 3, 3)
     _, plain, _ = scratch(lambda: functional.conv2d(image, weight))
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         _, without_tensor_cores, _ = scratch(lambda: functional.conv2d(image, weight))
     image, weight = (each.to(memory_format=torch.channels_last) for each in (image, weight))
     _, channels_last, kinds = scratch(lambda: functional.conv2d(image, weight))
-    assert channels_last < image.nbytes // 2 < plain != without_tensor_cores
-    assert not kinds & BOUNDS
+    if cudnn_knows_the_card():
+        assert channels_last < image.nbytes // 2 < plain != without_tensor_cores
+        assert not kinds & BOUNDS
+    else:
+        assert (plain, without_tensor_cores, channels_last, kinds) == (0, 0, 0, {"cuDNN"})
 
 
 def test_a_pointwise_convolution_is_a_matrix_product_and_a_bound_if_cublas_may_take_a_workspace(scratch):
