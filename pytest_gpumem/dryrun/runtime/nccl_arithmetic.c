@@ -32,13 +32,14 @@ static uint16_t to_half(float number) {
 }
 
 /* Each type: its code, how it is stored, and the ways out of and into that. */
-#define WHOLE(X)                                                                            \
-  X(INT8, int8_t, , )                                                                       \
-  X(UINT8, uint8_t, , ) X(INT32, int32_t, , ) X(UINT32, uint32_t, , ) X(INT64, int64_t, , ) \
-      X(UINT64, uint64_t, , )
-#define FLOATING(X)                        \
-  X(FLOAT16, uint16_t, from_half, to_half) \
-  X(BFLOAT16, uint16_t, from_bfloat, to_bfloat) X(FLOAT32, float, , ) X(FLOAT64, double, , )
+/* clang-format off */
+#define WHOLE(X)                                                     \
+  X(INT8, int8_t, , ) X(INT32, int32_t, , ) X(INT64, int64_t, , )    \
+  X(UINT8, uint8_t, , ) X(UINT32, uint32_t, , ) X(UINT64, uint64_t, , )
+#define FLOATING(X)                                                  \
+  X(FLOAT16, uint16_t, from_half, to_half) X(FLOAT32, float, , )     \
+  X(BFLOAT16, uint16_t, from_bfloat, to_bfloat) X(FLOAT64, double, , )
+/* clang-format on */
 
 size_t width_of(int type) {
 #define WIDTH(code, T, load, store) \
