@@ -31,6 +31,9 @@ def differences_from(
         hints.append(f"The baseline was recorded with torch {origin.torch}, and this is {run.torch}.")
     if None not in (origin.threads, run.threads) and origin.threads != run.threads:
         hints.append(f"The baseline was recorded with {origin.threads} CPU threads, not {run.threads}.")
+    if origin.world_size != run.world_size:
+        was, now = origin.world_size or 1, run.world_size or 1
+        hints.append(f"The baseline was recorded with a world size of {was}, not {now}.")
     if other := other_card([origin], run):
         hints.append(other)
     if run.values and (baseline.read_unknown or origin.plugin is None):

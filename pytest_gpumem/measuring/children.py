@@ -16,6 +16,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import count
 from os import getpid, listdir, write
+from pathlib import Path
 from shutil import rmtree
 from tempfile import gettempdir, mkdtemp
 from typing import Literal
@@ -40,7 +41,8 @@ Action = Literal["begin", "exclude", "stop", "settle", "close"]
 IDLE = b"\n\n"
 """In the log, where no scope is open."""
 
-_LONGEST_FOLDER = 70  # a socket's path has 107 bytes
+_PREFIX = "gpumem-children-"
+_LONGEST_FOLDER = 60  # a socket's path has 107 bytes
 _ON_CPU = Note(
     "other-processes", "partial: a child process used torch, and the CPU back end sees only the test's own"
 )
@@ -67,10 +69,13 @@ class Channel:
 
     def __init__(self, kind: DeviceKind, root: str, *, on_a_gpu: bool) -> None:
         self.kind, self.owner = kind, getpid()
-        self.folder = mkdtemp(prefix="gpumem-", dir="/tmp" if len(gettempdir()) > _LONGEST_FOLDER else None)
+        parent = Path("/tmp" if len(gettempdir()) > _LONGEST_FOLDER else gettempdir())
+        _remove_abandoned(parent)
+        self.folder = mkdtemp(prefix=_PREFIX, dir=parent)
         if kind == "cpu":
             os.mkdir(f"{self.folder}/cpu")
         self._log = os.open(f"{self.folder}/log", os.O_CREAT | os.O_WRONLY | os.O_APPEND, 0o600)
+        _lock(self._log)
         write(self._log, os.fsencode(root).hex().encode() + IDLE)
         self._numbers = count()
         self._open: set[int] = set()
@@ -124,6 +129,26 @@ class Channel:
             if is_old or name in ended:
                 with suppress(OSError):
                     stdlib.unlink(f"{self.folder}/{name}")
+
+
+def _lock(descriptor: int) -> bool:
+    from fcntl import LOCK_EX, LOCK_NB, flock
+
+    try:
+        flock(descriptor, LOCK_EX | LOCK_NB)
+    except OSError:
+        return False
+    return True
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """Those of a pytest that was killed. A live one locks its log before it writes to it."""
+    for folder in parent.glob(f"{_PREFIX}*"):
+        with suppress(OSError):
+            if folder.lstat().st_uid == os.getuid():
+                with (folder / "log").open("rb") as log:
+                    if log.read(1) and _lock(log.fileno()):
+                        rmtree(folder)
 
 
 class ChildScope:

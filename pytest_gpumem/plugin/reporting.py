@@ -30,6 +30,8 @@ from pytest_gpumem.report.saved import json_text, merged, write_report
 from pytest_gpumem.report.terminal import summary_lines
 from pytest_gpumem.report.trace_text import printable
 
+_DRY_RUNS_SKIPS = frozenset({"not-modelled", "failed-after-read"})
+
 _Attempt = tuple[str, str]
 """A node id and a worker. A rerun replaces the attempt before it; `--dist each` has one on every worker."""
 
@@ -80,7 +82,11 @@ class Results:
         return [runs[platform] for platform in sorted(runs)]
 
     def notes(self) -> list[str]:
-        notes = []
+        notes, rows = [], self._results.values()
+        if ours := sum(
+            each.outcome == "skipped" and not _DRY_RUNS_SKIPS.isdisjoint(each.note_kinds) for each in rows
+        ):
+            notes.append(f"{ours} skipped by gpumem, since the dry run can't run them.")
         if skipped := list(self._unjudged.values()).count(("skipped", True)):
             notes.append(f"{skipped} skipped with a baseline, so not checked.")
         if failed := sum(outcome == "failed" for outcome, _ in self._unjudged.values()):

@@ -59,7 +59,9 @@ def _causes(run: Run, width: int) -> list[Line]:
     for group in groups[:_SHOWN_CAUSES]:
         colour = "red" if any(each.outcome == "failed" for each in group.results) else "yellow"
         lines += [Line(text, colour, bold=True) for text in _wrap(group.headline, width)]
-        lines += [Line(text) for text in _wrap(f"    {group.source}", width)[:1] if group.source]
+        if group.source:
+            first, *rest = _wrap(f"    {group.source}", width - len(" ..."))
+            lines.append(Line(first + " ..." * bool(rest)))
     if len(groups) > _SHOWN_CAUSES:
         lines.append(Line(f"... and {len(groups) - _SHOWN_CAUSES:,} more causes"))
     return lines

@@ -54,6 +54,33 @@ def test_baseline_format_2_with_fixtures():
     assert render(file.entries, file.origin) == file.text
 
 
+def test_baseline_format_2_with_processes():
+    file = read_baseline((HERE / "baseline-2-processes.yaml").read_bytes(), "")
+    assert file.origin.world_size == 8
+    assert file.entries["test_ranks"] == Entry(
+        4096,
+        8,
+        1,
+        devices=[DeviceEntry(16, 8)],
+        peak_lines={"x3f1a09c2": 16},
+        unreleased_lines={"x3f1ab7e4": 8},
+        packages={"timm": "1.0", "transformers": "5.26.0"},
+        processes={"rank 1": Entry(4096, device_indices=[1])},
+    )
+    assert render(file.entries, file.origin) == file.text
+
+
+def test_report_format_1_with_fixtures_and_processes(capsys, tmp_path):
+    path = HERE / "report-1-processes.json"
+    assert main(["report", str(path), "--json", f"--html={tmp_path / 'page.html'}"]) == 1
+    assert is_within(json.loads(path.read_text("utf-8")), json.loads(capsys.readouterr().out))
+    assert main(["accept", str(path), f"--baselines={tmp_path}"]) == 0
+    entry = yaml.safe_load((tmp_path / "dryrun-sm90/test_model.yaml").read_text("utf-8"))["tests"][
+        "test_step"
+    ]
+    assert (entry["processes"]["work"]["peak"], entry["fixtures"]["model"]["held"]) == (3 << 20, 1 << 20)
+
+
 def is_within(old, new):
     if isinstance(old, dict):
         return all(key in new and is_within(value, new[key]) for key, value in old.items())

@@ -2,12 +2,15 @@
 
 import mmap
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from pytest_gpumem.capture.descendants import ContextSearch
+from pytest_gpumem.measuring.children import open_channel
 
 MIB = 1 << 20
 
@@ -73,7 +76,9 @@ def peaks(test):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("workers", [[], ["-p", "xdist", "-n2"]], ids=["alone", "xdist"])
+@pytest.mark.parametrize(
+    "workers", [[], pytest.param(["-p", "xdist", "-n2"], marks=pytest.mark.slow)], ids=["alone", "xdist"]
+)
 def test_every_start_and_end_is_exact(parent, torchrun, workers, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     parent.write(STARTS + SLOW_STARTS.format(torchrun=torchrun))
@@ -219,6 +224,26 @@ def test_a_python_that_never_starts_cuda_imports_one_module(cpu):
     """)
     cpu.run().expect(passed=1)
     assert "GPUMEM_CHILDREN" not in os.environ
+
+
+def test_the_folder_of_a_killed_pytest_goes_with_the_next_run(cpu, tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("t")
+    monkeypatch.setattr("pytest_gpumem.measuring.children._LONGEST_FOLDER", 1000)
+    monkeypatch.setattr("tempfile.tempdir", str(folder))
+    live = open_channel("cpu", "/", on_a_gpu=False)
+    shutil.copytree(live.folder, f"{live.folder}-dead")
+    cpu.write("def test_it(): pass")
+    cpu.run().expect(passed=1)
+    assert [str(each) for each in folder.glob("gpumem-*")] == [live.folder]
+    live.close()
+
+
+@pytest.mark.cuda
+def test_a_worker_that_is_left_running_is_a_leak(cuda, monkeypatch):
+    shutil.copy(Path(__file__).parents[1] / "cases/beyond/test_worker_left_running.py", cuda.path)
+    monkeypatch.setenv("CASE_BUGGY", "1")
+    (test,) = cuda.run("--gpumem-max-leak=0").expect(passed=1, errors=1).tests.values()
+    assert (test["unreleased"], test["violations"][0]["process"]) == (8 << 30, "python")
 
 
 def test_a_context_on_a_real_gpu_is_found_by_its_mapping(tmp_path):

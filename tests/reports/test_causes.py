@@ -188,6 +188,16 @@ def test_an_update_never_ends_by_advising_one(cpu):
 
 
 @pytest.mark.dryrun
+def test_the_dry_runs_skip_is_not_called_the_tests(cuda):
+    source = "def test_ours(): block(MIB); {}\ndef test_own(): block(MIB); {}"
+    cuda.write(source.format("", ""))
+    cuda.gate("--gpumem-update")
+    cuda.write(source.format("assert torch.ones(1 << 31, device=DEVICE).sum() > 1", "pytest.skip()"))
+    words = cuda.gate().expect(skipped=2).words
+    assert "1 skipped by gpumem, since the dry run can't run them. 1 skipped with a baseline" in words
+
+
+@pytest.mark.dryrun
 def test_another_card_is_named_in_the_header_and_the_failure(cuda):
     cuda.write("""
         def test_it():
@@ -195,8 +205,11 @@ def test_another_card_is_named_in_the_header_and_the_failure(cuda):
             torch.nn.functional.conv2d(images, weights[..., :3, :3])
     """)
     cuda.baseline_file().parent.mkdir(parents=True)
-    cuda.baseline_file().write_text("format: 2\ncard: NVIDIA L4\ntests:\n  test_it:\n    peak: 1 MiB\n")
+    cuda.baseline_file().write_text(
+        "format: 2\ncard: NVIDIA L4\nworld_size: 8\ntests:\n  test_it:\n    peak: 1 MiB\n"
+    )
     header, failure = cuda.gate().expect(failed=1).words.split(" FAILURES ")
     for text in (header, failure):
         assert re.search(r"recorded on NVIDIA L4, and this is NVIDIA .* pass --gpumem-platform=\S+", text)
+    assert "a world size of 8, not 1" in failure
     assert "now counts workspaces" in failure

@@ -46,6 +46,9 @@ ENTRIES = st.builds(
     reserved_peak=st.none() | SIZES,
     pinned=st.none() | SIZES,
     garbage=SIZES,
+    peak_lines=st.dictionaries(NAMES.filter(lambda name: len(name) < 99), SIZES, max_size=2),
+    packages=st.dictionaries(NAMES.filter(lambda name: len(name) < 99), NAMES, max_size=2),
+    processes=st.dictionaries(NAMES, st.builds(Entry, SIZES, st.none() | SIZES), max_size=2),
     fixtures=st.dictionaries(
         NAMES, st.builds(FixtureEntry, SIZES, SIZES, st.none() | SIZES, SIZES), max_size=2
     ),

@@ -1,6 +1,6 @@
 """Follow the line of the user's code that this thread is on. The CPU profiler's stacks get it wrong.
 
-From Python 3.12, `sys.monitoring` reports on chosen code alone. Before that, a trace function sees every call.
+From Python 3.12, `sys.monitoring` reports on chosen code alone. Before that, a tracer sees every call.
 """
 
 import sys

@@ -15,7 +15,7 @@ MAX_BYTES = 32 << 20
 
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
 _TOP_KEYS: dict[int, tuple[str, ...]] = {1: ("format", "torch", "threads", "tests")}
-_TOP_KEYS[2] = (*_TOP_KEYS[1], "plugin", "card")
+_TOP_KEYS[2] = (*_TOP_KEYS[1], "plugin", "card", "world_size")
 _LINES = ("peak_lines", "unreleased_lines")
 _OPTIONAL_SIZES = ("reserved_peak", "pinned", "garbage")
 _ENTRY_KEYS: dict[int, tuple[str, ...]] = {
@@ -34,6 +34,7 @@ class Origin(NamedTuple):
     threads: int | None = None
     plugin: str | None = None
     card: str | None = None
+    world_size: int | None = None
 
 
 @dataclass
@@ -70,11 +71,13 @@ def _read(text: str) -> BaselineFile:
         value = top.get(key, _NOTHING).value
         return value if key in _TOP_KEYS[version] and isinstance(value, str) and value not in _NULLS else None
 
-    count = said("threads") or ""
-    threads = int(count) if count.isdecimal() and len(count) < 9 else None
+    def count(key: str) -> int | None:
+        text = said(key) or ""
+        return int(text) if text.isdecimal() and len(text) < 9 else None
+
     return BaselineFile(
         entries={name: _entry(entry, version) for name, entry in tests.items()},
-        origin=Origin(said("torch"), threads, said("plugin"), said("card")),
+        origin=Origin(said("torch"), count("threads"), said("plugin"), said("card"), count("world_size")),
         text=text,
         lines={name: entry.line for name, entry in tests.items()},
     )

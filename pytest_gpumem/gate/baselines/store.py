@@ -142,7 +142,7 @@ class Store:
                         new[result.name] = entry
                 if new:
                     run = run_of[id(by_file[key][0])]
-                    origin = Origin(run.torch, run.threads, run.plugin, run.card)
+                    origin = Origin(run.torch, run.threads, run.plugin, run.card, run.world_size)
                     texts[key] = rewrite(old, {**old.entries, **new}, origin)
                     counts.update("changed" if name in old.entries else "added" for name in new)
             self._write(texts)
