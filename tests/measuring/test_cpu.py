@@ -69,6 +69,18 @@ def test_each_kind_of_line_gets_its_own_bytes_each_time(cpu):
         assert lines == {5: 8, 8: 8, 12: 32, 13: 64, 17: 128}
 
 
+def test_collections_in_the_middle_of_markers_lose_none(cpu):
+    cpu.write("""
+        import gc
+        @pytest.mark.parametrize("threshold", range(1, 8))
+        def test_it(threshold, request):
+            request.addfinalizer(lambda usual=gc.get_threshold(): gc.set_threshold(*usual))
+            gc.set_threshold(threshold, 10**6)
+            kept = [[block(1)] for _ in range(100)]
+    """)
+    assert set(cpu.run().each("peak").values()) == {100}
+
+
 def test_a_region_can_be_read_inside_a_profiler_label(cpu):
     cpu.write("""
         def test_it(gpumem):

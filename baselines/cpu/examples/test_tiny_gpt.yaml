@@ -1,14 +1,17 @@
 format: 2
 torch: 2.14.1
-threads: 2
-plugin: 0.2.0
+threads: 1
+plugin: 0.3.0
 tests:
   test_predict:
     peak: 4734976
     unreleased: 0
     unreleased_count: 0
     peak_sites:
-      examples/tiny_gpt.py::forward: 4734976
+      examples/tiny_gpt.py::Attention.forward: 3948544
+      examples/tiny_gpt.py::Block.forward: 524288
+      examples/tiny_gpt.py::TinyGPT.forward: 262144
+    peak_lines: {x61274523: 262144, x6127ec53: 262144, x66740c47: 1048576, x66743231: 2097152, x66748eb6: 786432, x6674c990: 16384, xdacabf7a: 262144}
     fixtures:
       model: {peak: 3691520, held: 3691520, unreleased: 0}
       tokens: {peak: 4096, held: 4096, unreleased: 0}
@@ -17,11 +20,14 @@ tests:
     unreleased: 0
     unreleased_count: 0
     peak_sites:
-      examples/tiny_gpt.py::forward: 14991376
+      examples/tiny_gpt.py::Attention.forward: 4227088
+      examples/tiny_gpt.py::Block.forward: 6307840
+      examples/tiny_gpt.py::TinyGPT.forward: 4456448
       examples/tiny_gpt.py::next_token_loss: 8323072
     regions:
       inference: {peak: 4734976}
       training: {peak: 23314448}
+    peak_lines: {x61274523: 5251072, x6127ec53: 1056768, x66740c47: 1048592, x66743231: 2097152, x66748818: 1048576, x6674c990: 32768, x90f42524: 8323072, xdacabf7a: 4456448}
     fixtures:
       model: {peak: 3691520, held: 3691520, unreleased: 0}
       tokens: {peak: 4096, held: 4096, unreleased: 0}
@@ -30,9 +36,12 @@ tests:
     unreleased: 0
     unreleased_count: 0
     peak_sites:
-      examples/tiny_gpt.py::forward: 14991376
+      examples/tiny_gpt.py::Attention.forward: 4227088
+      examples/tiny_gpt.py::Block.forward: 6307840
+      examples/tiny_gpt.py::TinyGPT.forward: 4456448
       examples/tiny_gpt.py::next_token_loss: 8323072
       examples/tiny_gpt.py::train_step: 7383148
+    peak_lines: {x2e8037a6: 7383148, x61274523: 5251072, x6127ec53: 1056768, x66740c47: 1048592, x66743231: 2097152, x66748818: 1048576, x6674c990: 32768, x90f42524: 8323072, xdacabf7a: 4456448}
     fixtures:
       model: {peak: 3691520, held: 3691520, unreleased: 0}
       tokens: {peak: 4096, held: 4096, unreleased: 0}
@@ -41,8 +50,11 @@ tests:
     unreleased: 0
     unreleased_count: 0
     peak_sites:
-      examples/tiny_gpt.py::forward: 14991376
+      examples/tiny_gpt.py::Attention.forward: 4227088
+      examples/tiny_gpt.py::Block.forward: 6307840
+      examples/tiny_gpt.py::TinyGPT.forward: 4456448
       examples/tiny_gpt.py::next_token_loss: 8323072
+    peak_lines: {x61274523: 5251072, x6127ec53: 1056768, x66740c47: 1048592, x66743231: 2097152, x66748818: 1048576, x6674c990: 32768, x90f42524: 8323072, xdacabf7a: 4456448}
     fixtures:
       model: {peak: 3691520, held: 3691520, unreleased: 0}
       tokens: {peak: 4096, held: 4096, unreleased: 0}

@@ -74,6 +74,8 @@ class LineFollower:
 
     def _move(self, frame: FrameType | None) -> None:
         code = frame and frame.f_code
+        stack: Stack
+        users_part: Stack
         if frame and code and self._users_files[code.co_filename] and code.co_name[-1:] != ">":
             where = code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_name
             stack = users_part = (_new_tuple(Frame, where),)  # what `users_stack` would give, sooner

@@ -136,8 +136,8 @@ def _flatten(roots: list[Any], mapped: set[int]) -> Iterator[tuple[int, int, int
                         yield event.start_time_ns, size, address
                 else:
                     yield event.start_time_ns, size, address
-        else:
-            pending += event.children[::-1]
+            continue
+        pending += event.children[::-1]  # a marker has those of a garbage collection
 
 
 hide_from_compiler(CpuRecorder.mark, CpuRecorder._on_move, CpuRecorder._leave_marker)
