@@ -16,8 +16,6 @@ from pytest_gpumem.plugin.options import OPTIONS
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
-DISTRIBUTED = "import torch\nmodel = torch.nn.Linear(8, 8).cuda()\n{}\ndef test_it():\n"
-DISTRIBUTED += "    model(torch.ones(8, device='cuda')).sum().backward()"
 TRAIN = """
 import sys, torch
 torch.cuda.memory._record_memory_history(stacks="python")
@@ -31,7 +29,7 @@ SURROUNDINGS = {
     "docs/fitting.md": "{}",
     "docs/processes.md": "{}",
     "docs/reference.md": "{}\ndef test_it(): assert result.notes == []",
-    "docs/dry-run.md": DISTRIBUTED,
+    "docs/dry-run.md": "{}\ndef test_it(): assert card.major",
     "docs/recorded-traces.md": "import subprocess, sys, pytest_gpumem\n{}",
 }
 
@@ -58,7 +56,7 @@ def test_every_page_with_python_is_run():
 def test_python_examples_pass(best, page):
     best.write(SURROUNDINGS[page].format("\n".join(blocks(page, "python"))))
     (best.path / "train.py").write_text(TRAIN)
-    outcome = best.run(fresh=page == "docs/dry-run.md")
+    outcome = best.run()
     assert outcome.code == 0
     assert set(outcome.each("outcome").values()) == {"passed"}
 
@@ -89,8 +87,9 @@ def test_the_ci_jobs_commands_write_their_artifacts(cuda):
     assert (cuda.path / posting[posting.index("--body-file") + 1]).read_text("utf-8").startswith("### gpumem")
 
 
-@pytest.mark.parametrize(("plant", "shown_in"), [("regression", "README.md"), ("leak", "docs/failures.md")])
-def test_each_plant_fails_the_examples_as_the_docs_show(cpu, monkeypatch, plant, shown_in):
+@pytest.mark.parametrize("block", [0, 1])
+def test_each_plant_fails_the_examples_as_the_docs_show(cpu, monkeypatch, block):
+    plant = ("regression", "leak")[block]
     for folder in ("examples", "baselines"):
         shutil.copytree(ROOT / folder, cpu.path / folder)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -103,8 +102,32 @@ def test_each_plant_fails_the_examples_as_the_docs_show(cpu, monkeypatch, plant,
     source = (ROOT / "examples/tiny_gpt.py").read_text("utf-8").splitlines()
     (line,) = (number for number, text in enumerate(source, 1) if f"the planted {plant}" in text)
     assert f"examples/tiny_gpt.py:{line}:" in outcome.output
-    shown = blocks("docs/failures.md", "text")[plant == "leak"] + blocks(shown_in, "text")[-1]
-    assert set(shown.splitlines()) - {"..."} <= set(outcome.output.splitlines())
+    assert set(blocks("docs/failures.md", "text")[block].splitlines()) <= set(outcome.output.splitlines())
+
+
+@pytest.mark.slow
+@pytest.mark.dryrun
+def test_the_readme_shows_what_its_plant_prints(pytester, monkeypatch):
+    for folder in ("examples", "baselines"):
+        shutil.copytree(ROOT / folder, pytester.path / folder)
+    pytester.makeini("[pytest]")
+    for name in ("LD_PRELOAD", "GPUMEM_DRY_RUN_MACHINE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("PLANT", "regression")
+    monkeypatch.setenv("COLUMNS", "80")
+    result = pytester.runpytest_subprocess("examples/test_tiny_gpt.py", "--gpumem-dry-run=h100")
+    assert set(blocks("README.md", "text")[0].splitlines()) - {"..."} <= set(result.outlines)
+
+
+@pytest.mark.dryrun
+def test_strict_accepts_the_tests_that_the_docs_list(cuda):
+    (cuda.path / "tox.ini").unlink()
+    cuda.pytester.makepyprojecttoml(*blocks("docs/ci.md", "toml"))
+    for name in ("sparse", "dense"):
+        cuda.write(
+            f"def test_{name}(): assert torch.ones(1 << 31, device=DEVICE).sum()", f"tests/test_{name}.py"
+        )
+    assert cuda.run("--gpumem-strict").each("outcome") == {"test_dense": "failed", "test_sparse": "skipped"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
