@@ -136,7 +136,7 @@ def make_project(pytester, monkeypatch, torch_loaded):
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv("COLUMNS", "80")
-    for name in [name for name in os.environ if name.startswith("PYTEST_XDIST")]:
+    for name in [name for name in os.environ if name.startswith(("PYTEST_XDIST", "GITHUB_ACTIONS"))]:
         monkeypatch.delenv(name)
     with mock.patch.dict(os.environ):  # a dry run's options go there, for its children
         yield lambda device: Project(pytester, device)

@@ -82,7 +82,7 @@ def test_a_branch_is_gated_by_its_base(best, clone, scratch, recipe, tmp_path):
         }
     )
     clone.write({"tests/test_added.py": "import model\ndef test_added(): model.block(1)"})
-    (arguments,) = recipe("Gate a branch")
+    (arguments,) = recipe("Check a branch")
     arguments += [
         "tests/test_added.py::test_added",
         "tests/test_model.py",

@@ -12,9 +12,8 @@ from pytest_gpumem.capture.cuda.allocator import lock, the_allocator
 from pytest_gpumem.capture.cuda.device_log import DeviceLog
 from pytest_gpumem.capture.cuda.graphs import NEVER_SEEN
 from pytest_gpumem.capture.cuda.history import Entry
+from pytest_gpumem.capture.cuda.lasting_scratch import LastingScratch
 from pytest_gpumem.capture.cuda.stacks import LazyStacks
-from pytest_gpumem.capture.cuda.workspace_table import workspace_addresses
-from pytest_gpumem.capture.holders.tensors import live_addresses
 from pytest_gpumem.capture.profiler import ProfilerSession
 from pytest_gpumem.capture.recorder import (
     TORCH_ERRORS,
@@ -42,10 +41,6 @@ _INTERRUPTED = Note(
 _START_UNSEEN = Note(
     "start-unseen", "CUDA started without torch.cuda.init(), as it does under a mock; call that first"
 )
-_BY_SIZE = Note(
-    "workspaces-by-size",
-    "approximate: with this torch, cuBLAS's workspaces were told by size from what autograd holds",
-)
 _GENERATOR_STATE = 8
 _NO_KERNELS = Note("partial-operators", "kernels are missing: CUDA was started on another thread")
 _OWN_PROFILER = Note("partial-operators", "operators are partial: the test ran a profiler of its own")
@@ -58,9 +53,7 @@ class CudaRecorder(Recorder):
         self._logs: dict[str, DeviceLog] = {}
         """In order of index. Empty until CUDA starts."""
         self._backward_calls: list[tuple[Stretch, Stack]] = []
-        self._clears: list[Stretch] = []
-        self._sightings: list[tuple[Mark, set[int]]] = []
-        """Of workspaces, by address."""
+        self._lasting = LastingScratch(self, self._logs, self._read_history)
         self._capture_starts: list[Stretch] = []
         self._restorations: list[Stretch] = []
         self._benchmarks = cudnn.Benchmarks(self.mark)
@@ -113,7 +106,7 @@ class CudaRecorder(Recorder):
             stacks = LazyStacks(name, self._backward_calls, self.options.is_users)
             logs[name] = DeviceLog(stats[device], allocator.totals(device, stats[device]), stacks)
             self.trace.memory[name] = logs[name].log
-        self._logs = logs
+        self._logs.update(logs)
 
     def mark(self) -> Mark:
         logs = enumerate(self._logs.items())
@@ -128,8 +121,8 @@ class CudaRecorder(Recorder):
                 has_table = not self.options.only_frees and self.look_for_workspaces()
                 self._read_history()
                 if not self.options.only_frees:
-                    self._identify_workspaces(has_table)
-                    self._identify_dropout_states()
+                    self._lasting.identify_workspaces(has_table)
+                    self._lasting.identify_dropout_states()
                     self._identify_the_rest()
             except TORCH_ERRORS as error:
                 self.blind = unusable_torch(error)
@@ -171,74 +164,7 @@ class CudaRecorder(Recorder):
             self.note(Note("site-limit", limit))
 
     def look_for_workspaces(self) -> bool:
-        """False if torch's table of them can't be read."""
-        now, addresses = self.mark(), workspace_addresses()
-        if addresses:
-            self._sightings.append((now, addresses))
-        return addresses is not None
-
-    def _identify_workspaces(self, has_table: bool) -> None:
-        if self.blind or not self._logs:
-            return
-        while self._sightings:
-            mark, addresses = self._sightings.pop(0)
-            for name, log in self._logs.items():
-                found = (log.new_allocation_at(address, mark.on(name)) for address in addresses)
-                self.workspaces.setdefault(name, set()).update(index for index in found if index is not None)
-        if not has_table:
-            self._sift_survivors()
-        sizes = workspaces.possible_sizes() if self._clears else set()
-        while self._clears and not self.blind:
-            clear = self._clears.pop()
-            for name, log in self._logs.items():
-                frees = (i for i in clear.on(name, 0) if -log.log.sizes[i] in sizes)
-                made_here = (index for index in map(log.allocation_of, frees) if index is not None)
-                self.workspaces.setdefault(name, set()).update(made_here)
-
-    def _sift_survivors(self) -> None:
-        """Those with a workspace's size."""
-        # A graph may still point into a workspace.
-        may_clear = self.options.may_clear_workspaces and not self._allocator.graphs.any_captured
-        sizes = workspaces.possible_sizes() if may_clear else workspaces.current_sizes()
-        suspects = {name: log.take_survivors_sized(sizes) for name, log in self._logs.items()}
-        if any(suspects.values()) and may_clear:
-            self._clear_and_restore(sizes)
-        elif any(suspects.values()):
-            tensors = live_addresses()
-            for name, found in suspects.items():
-                addresses = self._logs[name].log.addresses or ()
-                if unseen := [index for index in found if addresses[index] not in tensors]:
-                    self.workspaces.setdefault(name, set()).update(unseen)
-                    self.note(_BY_SIZE)
-
-    def _clear_and_restore(self, sizes: set[int]) -> None:
-        ours = Stretch(self.mark())
-        self.around_workspace_clear(calls.clear_workspaces)
-        for device, entries in enumerate(self._read_history()):
-            freed = [each for each in entries if each["action"] == "free_requested" and each["size"] in sizes]
-            count = len(self._clears[-1].on(f"cuda:{device}", 0))
-            if cleared := [(each["stream"], each["size"]) for each in freed[-count:] if count]:
-                self._allocator.workspaces.restore(device, cleared)
-        ours.end = self.mark()
-        self._read_history()
-        own_sizes = {*sizes, *workspaces.SCRATCH_SIZES}  # another thread may have been at work too
-        for name, log in self._logs.items() if not self.blind else ():
-            own = (index for index in ours.on(name, 0) if abs(log.log.sizes[index]) in own_sizes)
-            self.own_events.setdefault(name, set()).update(own)
-            log.take_survivors_sized(sizes)
-
-    def _identify_dropout_states(self) -> None:
-        for device, (name, log) in enumerate(() if self.blind else self._logs.items()):
-            if cudnn.needs_dropout_state_size(device, log):
-                if self._allocator.graphs.capturing:  # the graph would take in our kernel
-                    continue
-                ours = Stretch(self.mark())
-                size = cudnn.learn_dropout_state_size(device)
-                ours.end = self.mark()
-                self._read_history()
-                own = () if self.blind else (i for i in ours.on(name, 0) if abs(log.log.sizes[i]) == size)
-                self.own_events.setdefault(name, set()).update(own)
-            self.workspaces.setdefault(name, set()).update(cudnn.take_dropout_states(device, log))
+        return self._lasting.look_at_table()
 
     def _identify_the_rest(self) -> None:
         for name, log in () if self.blind else self._logs.items():
@@ -343,10 +269,7 @@ class CudaRecorder(Recorder):
             stretch.end = self.mark()
 
     def around_workspace_clear(self, clear: Callable[[], None]) -> None:
-        with lock, collector_paused():
-            before = self.mark()
-            clear()
-            self._clears.append(Stretch(before, self.mark()))
+        self._lasting.around_clear(clear)
 
     def around_history_switch(self, switch: Callable[[], None]) -> None:
         """Save what history has before the test clears it, and go on with the test's or a new one."""
