@@ -106,6 +106,8 @@ def _read(snapshot: _Snapshot, file_size: int) -> Trace:
     kept = {device.index: device for device in snapshot.gpumem_devices}
     for index in sorted({*segments, *histories, *kept}):
         entries = msgspec.convert(histories.get(index, []), list[_Entry])
+        if not (segments[index] or index in kept) and all(entry.action == "snapshot" for entry in entries):
+            continue  # torch logs an earlier snapshot on every device, used or not
         log = _device_log(entries, segments[index], stacks)
         log.settings = AllocatorSettings.from_snapshot(snapshot.allocator_settings)
         if device := kept.get(index):

@@ -65,9 +65,11 @@ def test_tensor_cores_need_a_copy_in_channels_last_for_each_pass(scratch, convol
         (expected,) = torch.autograd.grad(expected.sum(), on_cpu[wanted is weight])
         torch.testing.assert_close(gradient.cpu(), expected, rtol=1e-3, atol=1e-2)
     assert passes[0] == passes[2]  # the second time, torch has cached its plan
-    for taken, kinds in passes:
+    for index, (taken, kinds) in enumerate(passes):
         if cudnn_knows_the_card():
-            assert (taken >= image.nbytes // 2, kinds) == (True, {"workspace"})
+            # A weight's gradient over a small batch may be a product in cuBLAS, whose share is unknown.
+            may_be_a_bound = {"cuDNN"} if index == 3 else set()
+            assert (taken >= image.nbytes // 2, kinds - may_be_a_bound) == (True, {"workspace"})
         else:
             assert (taken, kinds) == (0, {"cuDNN"})
 

@@ -41,11 +41,10 @@ def test_the_file_is_as_documented(best):
         "tests/test_model.py",
     )
     report = best.run("--gpumem-update").report
-    version, origin = 2, f'plugin: {report["plugin"]}\ncard: "{report["card"]}"\n'
-    if best.device == "cpu":
-        version, origin = 1, f"threads: {report['threads']}\n"
+    threads = f"threads: {report['threads']}\n" * (best.device == "cpu")
+    card = f'card: "{report["card"]}"\n' * (best.device == "cuda")
     assert best.baseline_file("tests/test_model").read_bytes().decode() == (
-        f"format: {version}\ntorch: {report['torch']}\n{origin}"
+        f"format: 2\ntorch: {report['torch']}\n{threads}plugin: {report['plugin']}\n{card}"
         "tests:\n"
         "  TestBlock::test_step[small]:\n"
         "    peak: 5\n"
@@ -56,7 +55,9 @@ def test_the_file_is_as_documented(best):
         "    unreleased_sites:\n"
         "      tests/test_model.py::block: 5\n"
         "    regions:\n"
-        "      forward: {peak: 5}\n" + "    reserved_peak: 2097152\n" * (best.device == "cuda")
+        "      forward: {peak: 5}\n"
+        + "    reserved_peak: 2097152\n" * (best.device == "cuda")
+        + "    peak_lines: {x785da726: 5}\n    unreleased_lines: {x785da726: 5}\n"
     )
 
 

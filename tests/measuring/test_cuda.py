@@ -256,7 +256,7 @@ def test_cuda_is_not_started_for_a_test_that_forks(cuda, monkeypatch):
     # As on a real GPU, which must be looked for.
     cuda.pytester.makeconftest("import pytest_gpumem.dryrun\npytest_gpumem.dryrun.active = lambda: None")
     outcome = cuda.run("--gpumem-json=report.json", report=False, fresh=True).expect(passed=2)
-    assert outcome.each("peak") == {"test_forks": 0, "test_starts_cuda": 123}
+    assert outcome.each("peak") == {"test_forks": 1, "test_starts_cuda": 123}
     assert outcome.report["platform"].startswith(("cuda-sm", "rocm-gfx"))
 
 

@@ -115,3 +115,9 @@ def test_annotations_become_spans(saved):
     assert read_trace(saved(snapshot([], external_annotations=marks))).spans == [
         Span("step", "annotation", 0, 2, 5)
     ]
+
+
+def test_an_earlier_snapshot_does_not_make_an_idle_device_unknown(saved):
+    earlier = entry("snapshot", 0, 0)
+    used = [earlier, entry("alloc", 50, 0xA)]
+    assert load(saved(snapshot([segment(1024, 0, active_allocated=50)], used, [earlier]))).peak == 50

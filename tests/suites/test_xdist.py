@@ -27,7 +27,7 @@ def test_an_update_keeps_every_test_and_accept_writes_the_same_bytes(best):
 
     best.write(source.format(MIB))
     best.gate("--gpumem-update", "test_it.py::test_it[7]").expect(passed=1)
-    assert best.baseline_file().read_bytes() == written.replace(b": 1048583\n", b": 2097159\n")
+    assert best.baseline_file().read_bytes() == written.replace(b": 1048583", b": 2097159")
 
 
 @pytest.mark.parametrize("dist", ["loadgroup", "loadscope", "worksteal", "each"])
