@@ -93,7 +93,7 @@ def many_tests(count):
         report = read_report(
             race(folder, lambda _: source, "cuda", [UPDATING])[UPDATING].folder / "report.json"
         )
-        plain, gated = race(folder, lambda _: source, "cuda", [PLAIN, GATE], 50).values()
+        plain, gated = race(folder, lambda _: source, "cuda", [PLAIN, REPORTING], 50).values()
         report.tests = [replace(test, peak=test.peak + (1 << 20), devices={}) for test in report.tests]
         start = time.perf_counter()
         assert Store(Path(folder, "baselines")).record([report], updated)["changed"] == count
@@ -105,17 +105,31 @@ def many_tests(count):
     )
 
 
+def many_of(what, workload, count):
+    idle = Contender("plain", ("-p", "gpumem", "--no-gpumem"))  # a region needs the fixture
+    with tempfile.TemporaryDirectory() as folder:
+        plain, gated = race(folder, lambda _: workload(count), "cuda", [idle, REPORTING]).values()
+    print(
+        f"{count:,} {what}: {(gated.seconds_a_test - plain.seconds_a_test) / count * 1e3:.2f} ms more for each,",
+        f"{format_size(gated.host_memory - plain.host_memory, signed=True)} of host memory",
+        flush=True,
+    )
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--row", action="append", choices=ROWS, help="only these rows of the table")
     parser.add_argument("--no-peers", action="store_true", help="only the plugin, which is much quicker")
     parser.add_argument("--json", action="store_true", help="print each row as a line of JSON")
-    parser.add_argument("--scale", action="store_true", help="in place of the table: a long test, many tests")
+    parser.add_argument("--scale", action="store_true", help="in place of the table: ten times the usual")
     args = parser.parse_args()
     print(f"torch {torch_version()} on {find_gpu().name if find_gpu() else 'a dry run of an H100'}")
     if args.scale:
-        long_test()
-        for count in (2500, 5000, 10_000):
+        for what, usual in (("fixtures", 20), ("regions", 200), ("ranks", 2)):
+            for count in (usual, 10 * usual):
+                many_of(what, getattr(workloads, f"many_{what}"), count)
+        for count in (1000, 10_000):
             many_tests(count)
+        long_test()
     else:
         table(args.row or ROWS, [GATE, REPORTING] if args.no_peers else ALL, as_json=args.json)

@@ -98,3 +98,37 @@ def test_long():
             kept.append(torch.empty(2, device=DEVICE))
     torch.empty(250_000, device=DEVICE)
 """
+
+
+def many_fixtures(count):
+    """Ten tests that each use this many, of one tensor each."""
+    fixture = "@pytest.fixture\ndef tensor{}():\n    return torch.ones(8, device=DEVICE)\n"
+    names = "".join(f", tensor{n}" for n in range(count))
+    return (
+        _HEAD
+        + "work(1)\n"
+        + "".join(map(fixture.format, range(count)))
+        + _SMALL.format(count=10, fixture=names)
+    )
+
+
+def many_regions(count):
+    return f"""{_HEAD}
+work(1)
+def test_regions(gpumem):
+    for n in range({count}):
+        with gpumem.region(str(n)):
+            work(n + 1)
+"""
+
+
+def many_ranks(count):
+    """All alive at once. A fork spares each the import of torch, which would hide our part."""
+    return f"""{_HEAD}
+barrier = torch.multiprocessing.get_context("fork").Barrier({count})
+def rank(number):
+    work(number + 1)
+    barrier.wait()
+def test_ranks():
+    torch.multiprocessing.start_processes(rank, nprocs={count}, start_method="fork")
+"""
