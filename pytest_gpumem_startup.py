@@ -6,8 +6,7 @@ package. `pytest_gpumem/measuring/children.py` describes the folder through whic
 
 import os
 import sys
-from os import O_CREAT, O_WRONLY, close, getpid, listdir
-from os import open as open_descriptor
+from os import O_CREAT, O_WRONLY, getpid
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,6 +19,8 @@ CATCH_UP, SIGNAL_COMING = b"c", b"s"
 
 _ENDING_SIGNALS = (1, 2, 3, 6, 9, 15)  # HUP, INT, QUIT, ABRT, KILL and TERM
 _SECONDS_TO_ANSWER, _SECONDS_TO_REPORT = 10, 120
+# Not the functions themselves, which pyfakefs would replace.
+_close, _listdir, _open = os.close.__call__, os.listdir.__call__, os.open.__call__  # type: ignore[operator]
 _process_group = getattr(os, "getpgid", int)
 
 folders: "dict[str, int | None]" = {}
@@ -114,7 +115,7 @@ def _on_torch_imported() -> None:
 def _announce_on_cpu() -> None:
     if "torch" in sys.modules and (folder := _others_folder()):
         try:  # noqa: SIM105 (contextlib is not imported yet)
-            close(open_descriptor(f"{folder}/cpu/../{getpid()}.used", O_CREAT | O_WRONLY, 0o600))
+            _close(_open(f"{folder}/cpu/../{getpid()}.used", O_CREAT | O_WRONLY, 0o600))
         except OSError:  # only the CPU back end makes that folder
             pass
 
@@ -150,7 +151,7 @@ def _asking_first(send: "Callable[[int, int], None]", sign: int) -> "Callable[[i
     def kill(target: int, signal: int, /) -> None:
         for folder in list(folders) if signal in _ENDING_SIGNALS else ():
             try:
-                measured = pids_with(".socket", listdir(folder))
+                measured = pids_with(".socket", _listdir(folder))
             except OSError:
                 continue
             if hit := [pid for pid in measured if _is_hit(pid, sign * target)]:

@@ -109,8 +109,9 @@ def many_of(what, workload, count):
     idle = Contender("plain", ("-p", "gpumem", "--no-gpumem"))  # a region needs the fixture
     with tempfile.TemporaryDirectory() as folder:
         plain, gated = race(folder, lambda _: workload(count), "cuda", [idle, REPORTING]).values()
+    added = (gated.seconds_a_test - plain.seconds_a_test) / count
     print(
-        f"{count:,} {what}: {(gated.seconds_a_test - plain.seconds_a_test) / count * 1e3:.2f} ms more for each,",
+        f"{count:,} {what}: {added * 1e3:.2f} ms more for each,",
         f"{format_size(gated.host_memory - plain.host_memory, signed=True)} of host memory",
         flush=True,
     )

@@ -11,10 +11,13 @@ import random
 import sys
 import threading
 import time
-import tokenize
 import warnings
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
+from importlib.util import decode_source
+from re import compile as regex
+
+_LINE = regex(r".*\n|.+")
 
 collect = gc.collect
 gc_callbacks = gc.callbacks
@@ -43,19 +46,23 @@ time_ns = time.time_ns
 thread_clock = getattr(time, "pthread_getcpuclockid", None)
 
 abspath = os.path.abspath
-close = os.close
-dup = os.dup
-dup2 = os.dup2
-getcwd = os.getcwd
 getenv = os.environ.get
-open_descriptor = os.open
 open_file = io.FileIO
-open_source = tokenize.open
 putenv = os.putenv
-read_at: Callable[[int, int, int], bytes] = getattr(os, "pread", lambda *_: b"")
-stat = os.stat
-unlink = os.unlink
 unsetenv = os.unsetenv
+
+# pyfakefs replaces these in every module that holds them, and doesn't look inside a partial.
+close = partial(os.close)
+dup = partial(os.dup)
+dup2 = partial(os.dup2)
+getcwd = partial(os.getcwd)
+listdir: Callable[[str], list[str]] = partial(os.listdir)
+open_descriptor = partial(os.open)
+read_at: Callable[[int, int, int], bytes] = partial(getattr(os, "pread", lambda *_: b""))
+rename = partial(os.replace)
+stat = partial(os.stat)
+unlink = partial(os.unlink)
+write = partial(os.write)
 
 random_state = random.getstate
 seed = random.seed
@@ -80,7 +87,7 @@ def source_lines(file: str) -> list[str]:
 @lru_cache(maxsize=256)
 def _source_lines(file: str, changed_at: int | None) -> list[str]:
     try:
-        with open_source(file) as source:
-            return source.readlines()
+        with open_file(file) as source:
+            return _LINE.findall(decode_source(source.readall()))
     except (OSError, SyntaxError, ValueError):
         return []

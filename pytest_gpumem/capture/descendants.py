@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from os import getpid, kill, listdir
+from os import getpid, kill
 from threading import Lock
 from time import thread_time
 
@@ -37,7 +37,7 @@ class ContextSearch:
             took = thread_time() - start
 
     def search_once(self) -> None:
-        known = {name.partition(".")[0] for name in listdir(self._folder)}
+        known = {name.partition(".")[0] for name in stdlib.listdir(self._folder)}
         for pid in (pid for pid in _descendants(getpid()) if str(pid) not in known):
             maps = _read(f"/proc/{pid}/maps")
             if any(device in maps for device in _MAPPED_BY_A_CONTEXT):
@@ -58,7 +58,7 @@ def is_running(pid: int) -> bool:
 
 def _descendants(pid: int) -> Iterator[int]:
     with suppress(OSError):
-        for thread in listdir(f"/proc/{pid}/task"):
+        for thread in stdlib.listdir(f"/proc/{pid}/task"):
             for child in map(int, _read(f"/proc/{pid}/task/{thread}/children").split()):
                 yield child
                 yield from _descendants(child)

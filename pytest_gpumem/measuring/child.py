@@ -4,7 +4,7 @@ from _socket import AF_UNIX, MSG_NOSIGNAL, SHUT_RDWR
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
-from os import fsdecode, getpid, register_at_fork, replace
+from os import fsdecode, getpid, register_at_fork
 from os.path import basename
 from socket import socket
 from threading import RLock
@@ -174,7 +174,7 @@ class Child:
         draft = f"{self._folder}/{number}.{self._id}.draft"
         with stdlib.open_file(draft, "w") as file:
             file.write(encode(report))
-        replace(draft, f"{self._folder}/{number}.{self._id}.report")
+        stdlib.rename(draft, f"{self._folder}/{number}.{self._id}.report")
 
     def _close_files(self) -> None:
         self._server.close()

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import count
-from os import getpid, listdir, write
+from os import getpid
 from pathlib import Path
 from shutil import rmtree
 from tempfile import gettempdir, mkdtemp
@@ -76,7 +76,7 @@ class Channel:
             os.mkdir(f"{self.folder}/cpu")
         self._log = os.open(f"{self.folder}/log", os.O_CREAT | os.O_WRONLY | os.O_APPEND, 0o600)
         _lock(self._log)
-        write(self._log, os.fsencode(root).hex().encode() + IDLE)
+        stdlib.write(self._log, os.fsencode(root).hex().encode() + IDLE)
         self._numbers = count()
         self._open: set[int] = set()
         self._search = ContextSearch(self.folder) if on_a_gpu else None
@@ -109,14 +109,14 @@ class Channel:
         """The children that have caught up, those that live and have not, and the files after that."""
         if event.action == "close":
             self._open.discard(event.scope)
-        write(self._log, encode(event) + (b"\n" if self._open else IDLE))
+        stdlib.write(self._log, encode(event) + (b"\n" if self._open else IDLE))
         if pids := pids_with(".socket", names := self.files()):
             return *ask(self.folder, pids, CATCH_UP), self.files()
         return set(), set(), names
 
     def files(self) -> list[str]:
         try:
-            return listdir(self.folder)
+            return stdlib.listdir(self.folder)
         except OSError:
             return []
 

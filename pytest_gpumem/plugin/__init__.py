@@ -14,6 +14,7 @@ from pytest_gpumem.plugin import options
 from pytest_gpumem.plugin.keys import REPORT_ATTRIBUTE, asked_key, gate_failure
 
 if TYPE_CHECKING:
+    from pytest_gpumem.plugin.context import Hardware
     from pytest_gpumem.plugin.fixture import GpumemFixture
     from pytest_gpumem.plugin.measuring import MeasuringPlugin
     from pytest_gpumem.plugin.reporting import ReportPlugin
@@ -65,6 +66,7 @@ class Activation:
         self._reporting: ReportPlugin | None = None
         self._measuring: MeasuringPlugin | None = None
         self._error: str | None = None
+        self._watches_children = False
         if not config.getoption("revision_order", None):  # an old ini file is past mending
             options.check_ini_keys(config)
         options.start_dry_run(config, config.option)  # on a remote worker; elsewhere it has started
@@ -105,18 +107,28 @@ class Activation:
     def _start_measuring(self) -> "MeasuringPlugin":
         """This imports, binds and patches all that a test will need, so it comes before any fixture."""
         if self._measuring is None:
-            from pytest_gpumem.plugin.context import RunContext, received_by_worker
+            from pytest_gpumem.plugin.context import Hardware, RunContext, received_by_worker
             from pytest_gpumem.plugin.dry_run import DryRunPlugin
             from pytest_gpumem.plugin.measuring import MeasuringPlugin
 
             config = self._config
             given = received_by_worker(config) if self._is_worker else self._start_reporting().for_tests()
             context = RunContext(config, self._read_settings(), *given)
+            self._watch_children(Hardware(context.kind, context.run))
             self._measuring = MeasuringPlugin(context)
             config.pluginmanager.register(self._measuring, "gpumem-measuring")
             if context.run.dry_run:  # registered later, so that its wrappers are the inner ones
                 config.pluginmanager.register(DryRunPlugin(context), "gpumem-dry-run")
         return self._measuring
+
+    def _watch_children(self, hardware: "Hardware | None") -> None:
+        if hardware is not None and not self._watches_children:
+            from pytest_gpumem.measuring.children import open_channel
+
+            self._watches_children = True
+            on_a_gpu = hardware.kind == "cuda" and hardware.run.dry_run is None
+            if channel := open_channel(hardware.kind, str(self._config.rootpath), on_a_gpu=on_a_gpu):
+                self._config.add_cleanup(channel.close)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
@@ -128,6 +140,13 @@ class Activation:
             with options.usage_errors():
                 self._start_against()
                 self._start_reporting().prepare()
+                # A conftest may start a pool now. Under xdist that is each worker's business.
+                if self._config.getoption("dist", "no") == "no":
+                    self._watch_children(self._start_reporting().for_tests()[0])
+        elif self._has_options:
+            from pytest_gpumem.plugin.context import received_by_worker
+
+            self._watch_children(received_by_worker(self._config)[0])
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 import pytest
 
 from pytest_gpumem.capture import randomness, sharing
-from pytest_gpumem.measuring.children import open_channel
 from pytest_gpumem.measuring.measured import LeftBehind
 from pytest_gpumem.plugin import compat, fixture  # noqa: F401 (imported now, before any mock)
 from pytest_gpumem.plugin.context import RunContext
@@ -30,8 +29,6 @@ class MeasuringPlugin:
         self._level_after: dict[str, int] = {}
         """For each failed test among those, the devices' level as it ended."""
         sharing.prepare(context.kind, context.record_options)
-        on_a_gpu = context.kind == "cuda" and context.run.dry_run is None
-        self._channel = open_channel(context.kind, str(context.config.rootpath), on_a_gpu=on_a_gpu)
         if context.settings.seed is not None and hasattr(context.config.option, "randomly_reset_seed"):
             context.config.option.randomly_reset_seed = False  # pytest-randomly's, new in each run, would win
 
@@ -156,8 +153,6 @@ class MeasuringPlugin:
     def pytest_unconfigure(self) -> None:
         self._drop_test()
         self.fixtures.close()
-        if self._channel is not None:
-            self._channel.close()
 
 
 def _set_junit_properties(item: pytest.Item, report: pytest.TestReport, payload: dict[str, Any]) -> None:

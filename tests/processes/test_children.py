@@ -43,6 +43,7 @@ def pool():
 def test_pool_first(pool): pool.apply(work.allocate, (31,))
 def test_pool_second(pool): pool.apply(work.allocate, (30,))
 def test_pool_idle(pool): pass
+def test_early_pool(): pytest.pool.apply(work.allocate, (32,))
 """
 EXPECTED = {
     "test_a_fork": {"allocate": 21},
@@ -56,7 +57,15 @@ EXPECTED = {
     "test_pool_first": {"pool worker": 31},
     "test_pool_second": {"pool worker": 30},
     "test_pool_idle": {},
+    "test_early_pool": {"pool worker": 32},
 }
+EARLY_POOL = """
+from helpers import make_pool
+def pytest_sessionstart(session):
+    if not getattr(session.config.option, "numprocesses", 0):
+        pytest.pool = make_pool()
+        session.config.add_cleanup(pytest.pool.terminate)
+"""
 SLOW_STARTS = """
 def test_subprocess(): subprocess.run([sys.executable, "work.py", "10"], check=True)
 def test_spawn(): run(work.allocate, 20, method="spawn")
@@ -81,8 +90,9 @@ def peaks(test):
 )
 def test_every_start_and_end_is_exact(parent, torchrun, workers, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
+    parent.write(EARLY_POOL, "conftest.py")
     parent.write(STARTS + SLOW_STARTS.format(torchrun=torchrun))
-    run = parent.run("--gpumem-update", "--gpumem-strict", *workers, fresh=True).expect(passed=15)
+    run = parent.run("--gpumem-update", "--gpumem-strict", *workers, fresh=True).expect(passed=16)
     assert {name: peaks(test) for name, test in run.tests.items()} == EXPECTED | SLOW_EXPECTED
     for test in run.tests.values():
         assert (test["peak"], test["unreleased"]) == (max(peaks(test).values(), default=0) * MIB, 0)

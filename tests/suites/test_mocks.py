@@ -152,3 +152,17 @@ def test_a_patch_that_someone_took_off_is_put_back(cuda):
             torch.ones(MIB, device="cuda", requires_grad=True).exp().sum().backward()
     """)
     assert set(cuda.run().tests["test_backward"]["peak_sites"]) == {"test_it.py::test_backward"}
+
+
+def test_a_fake_file_system_changes_no_figure_and_no_line(project):
+    project.write("""
+        class Model:
+            def forward(self): return torch.empty(1 << 18, device=DEVICE)
+        def test_it(fs, gpumem):
+            with gpumem.region("part") as part:
+                Model().forward()
+            assert part.peak == MIB
+    """)
+    run = project.run("-p", "fakefs", "--gpumem-max-peak=1", fresh=True).expect(failed=1)
+    assert run.each("peak_sites") == {"test_it": {"test_it.py::Model.forward": MIB}}
+    assert "def forward(self): return torch.empty" in run.output
