@@ -33,6 +33,7 @@ def test_it_does_not_fit_an_l4(tmp_path):
     assert "CUDA out of memory" in result.stdout
 
 
+@pytest.mark.slow
 def test_a_64th_of_70b_weights_gradients_and_two_moments_fits_an_h100(tmp_path):
     result, report = run_example("h100", tmp_path, "test_70b_fsdp_step.py", "--gpumem-world-size=64")
     assert result.returncode == 0, result.stdout

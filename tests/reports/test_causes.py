@@ -198,7 +198,7 @@ def test_the_dry_runs_skip_is_not_called_the_tests(cuda):
 
 
 @pytest.mark.dryrun
-def test_another_card_is_named_in_the_header_and_the_failure(cuda):
+def test_another_card_is_named_in_the_header_and_the_failure(cuda, torch_loaded):
     cuda.write("""
         def test_it():
             images, weights = (torch.empty(size, 64, 32, 32, device=DEVICE) for size in (8, 64))
@@ -212,4 +212,4 @@ def test_another_card_is_named_in_the_header_and_the_failure(cuda):
     for text in (header, failure):
         assert re.search(r"recorded on NVIDIA L4, and this is NVIDIA .* pass --gpumem-platform=\S+", text)
     assert "a world size of 8, not 1" in failure
-    assert "now counts workspaces" in failure
+    assert ("now counts workspaces" in failure) == (torch_loaded.backends.cudnn.version() >= 90800)
