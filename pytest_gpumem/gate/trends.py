@@ -66,4 +66,6 @@ def _excess(sizes: Sequence[int], series: Sequence[int], power: int) -> float:
     runs = [b**power - a**power for a, b in pairwise(sizes)]
     rises = [b - a for a, b in pairwise(series)]
     earlier = max(rise / run for rise, run in zip(rises[:-1], runs, strict=False))
-    return float(rises[-1] - _STEEPER * max(earlier, 0) * runs[-1])
+    if earlier < 0:  # a small size took scratch that larger ones don't, so only the level tells a slope
+        earlier = series[-2] / sizes[-2] ** power
+    return float(rises[-1] - _STEEPER * earlier * runs[-1])

@@ -135,3 +135,12 @@ def test_quadratic_attention_is_shown_with_its_line(project):
 def test_assert_scales_never_passes_on_nothing(best, arguments, message):
     best.write(f"def test_it(gpumem): gpumem.assert_scales({arguments})")
     assert message in best.run().expect(failed=1).output
+
+
+def test_scratch_at_the_smallest_size_neither_fails_linear_nor_hides_quadratic(best):
+    best.write("""
+        @pytest.mark.parametrize("power", [1, 2])
+        def test_it(gpumem, power):
+            gpumem.assert_scales(lambda n: block((n**power + 9 * (n == 1)) * MIB), sizes=[1, 2, 4])
+    """)
+    assert best.run().each("outcome") == {"test_it[1]": "passed", "test_it[2]": "failed"}
