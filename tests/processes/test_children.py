@@ -172,15 +172,19 @@ def test_a_child_that_is_not_seen_whole_makes_its_test_unmeasured(parent):
             env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
             script = "import torch, time; x = torch.empty(1, device='cuda'); time.sleep(0.5)"
             subprocess.run([sys.executable, "-S", "-c", script], env=env, check=True)
+        def test_without_the_variable():
+            env = {name: value for name, value in os.environ.items() if name != "GPUMEM_CHILDREN"}
+            subprocess.run([sys.executable, "work.py", "2000"], env=env, check=True)
         def test_growth(gpumem): gpumem.assert_no_growth(lambda: run(work.allocate, 1), warmup=0, rounds=1)
         def test_after_them():
             subprocess.run(["true"], env={})
             run(work.allocate, 5)
     """)
-    run = parent.run(fresh=True).expect(failed=3, passed=1)
+    run = parent.run(fresh=True).expect(failed=4, passed=1)
     assert run.each("peak") == {
         "test_killed_from_elsewhere": None,
         "test_without_site": None,
+        "test_without_the_variable": None,
         "test_growth": MIB,
         "test_after_them": 5 * MIB,
     }
