@@ -34,6 +34,10 @@ def test_kill():
     child.kill()
     child.join()
     assert child.exitcode == -9
+def test_killpg():
+    child = start_and_wait(work.allocate_and_wait_in_a_group, 29)
+    os.killpg(child.pid, signal.SIGKILL)
+    child.join()
 
 @pytest.fixture(scope="module")
 def pool():
@@ -54,6 +58,7 @@ EXPECTED = {
     "test_os_exit": {"allocate_and_exit": 26},
     "test_terminate": {"allocate_and_wait": 27},
     "test_kill": {"allocate_for_ever": 28},
+    "test_killpg": {"allocate_and_wait_in_a_group": 29},
     "test_pool_first": {"pool worker": 31},
     "test_pool_second": {"pool worker": 30},
     "test_pool_idle": {},
@@ -92,7 +97,7 @@ def test_every_start_and_end_is_exact(parent, torchrun, workers, tmp_path, monke
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     parent.write(EARLY_POOL, "conftest.py")
     parent.write(STARTS + SLOW_STARTS.format(torchrun=torchrun))
-    run = parent.run("--gpumem-update", "--gpumem-strict", *workers, fresh=True).expect(passed=16)
+    run = parent.run("--gpumem-update", "--gpumem-strict", *workers, fresh=True).expect(passed=17)
     assert {name: peaks(test) for name, test in run.tests.items()} == EXPECTED | SLOW_EXPECTED
     for test in run.tests.values():
         assert (test["peak"], test["unreleased"]) == (max(peaks(test).values(), default=0) * MIB, 0)

@@ -32,6 +32,11 @@ def allocate_and_wait(mib, ready):
     ready.recv()
 
 
+def allocate_and_wait_in_a_group(mib, ready):
+    os.setpgrp()
+    allocate_and_wait(mib, ready)
+
+
 def allocate_and_exit(mib):
     allocate(mib)
     os._exit(0)
