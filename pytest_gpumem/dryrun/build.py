@@ -27,9 +27,13 @@ ALIASES = ("libcuda.so", "libnvidia-ml.so.1", "libnvidia-ml.so")
 _TAKES_AN_OLD_STRING = "_ZN3c106detail14torchCheckFailEPKcS2_jRKSs"
 
 
-def cache_folder() -> Path:
+def users_cache() -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = Path(os.environ.get(CACHE_VARIABLE) or Path(home, "pytest-gpumem")).absolute()
+    return Path(os.environ.get(CACHE_VARIABLE) or Path(home, "pytest-gpumem")).absolute()
+
+
+def cache_folder() -> Path:
+    folder = users_cache()
     if set(str(folder)) & set(" :"):  # LD_PRELOAD has no way to quote them
         raise GpumemError(
             f"A dry run can't load its runtime from {str(folder)!r}: "

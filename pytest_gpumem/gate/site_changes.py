@@ -45,7 +45,7 @@ def with_changes(violation: Violation, baseline: Entry | None, own_total: int | 
         or getattr(baseline, violation.figure) is None
     ):
         return violation
-    unlisted = max(0, min([total - sum(sites.values()), *sites.values()]))
+    unlisted = _most_if_unlisted(sites, total)
     changed = []
     for site in _as_stored(violation.sites, sites):
         before, is_exact = sites.get(site.site, unlisted), site.site in sites or not unlisted
@@ -55,6 +55,11 @@ def with_changes(violation: Violation, baseline: Entry | None, own_total: int | 
     changed.sort(key=lambda site: (site.before or 0) - site.size)
     has_grown = changed and changed[0].size > (changed[0].before or 0)
     return replace(violation, sites=changed) if has_grown else violation
+
+
+def _most_if_unlisted(largest: Mapping[str, int], total: int) -> int:
+    """What one part of `total` can have had, if it is not among the largest."""
+    return max(0, min([total - sum(largest.values()), *largest.values()]))
 
 
 def _as_stored(now: Sequence[Blame], stored: Mapping[str, int]) -> list[Blame]:
@@ -80,7 +85,7 @@ def _lines(site: Blame, before: int, stored: Mapping[str, int]) -> list[SourceLi
         return [replace(site.lines[0], before=before)] if len(site.lines) == 1 else site.lines
     alike = Counter(_key(site.site, at) for at in site.lines)
     gone = sorted(size for key, size in own.items() if key not in alike)
-    unlisted = max(0, min([before - sum(own.values()), *own.values()]))
+    unlisted = _most_if_unlisted(own, before)
     lines = []
     for at in site.lines:
         key = _key(site.site, at)

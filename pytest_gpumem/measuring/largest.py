@@ -5,17 +5,14 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from math import inf
 
-from msgspec.structs import replace
-
 from pytest_gpumem.dryrun.machines import CONTEXT_SIZE
 from pytest_gpumem.errors import GpumemError
 from pytest_gpumem.measuring.arguments import parse_capacity
 from pytest_gpumem.measuring.body import Body
 from pytest_gpumem.measuring.children import watching_children
 from pytest_gpumem.measuring.explaining import out_of_memory_in
-from pytest_gpumem.measuring.footprint import footprint_of
 from pytest_gpumem.measuring.measured import Measured
-from pytest_gpumem.measuring.measurement import held_before, measuring
+from pytest_gpumem.measuring.measurement import held_before, largest_footprint, measuring
 from pytest_gpumem.measuring.scope import Scope
 from pytest_gpumem.sizes import format_size
 
@@ -49,8 +46,7 @@ def largest(step: Callable[[int], object], *, fits: int | str, upto: int) -> int
                     ran_out = True
             before = before or held_before(scope, body)
             measured = scope.measured()
-            own = footprint_of(measured, *before, scope.recorder.workspace_size())
-            footprint = replace(measured, footprint=own).largest_footprint[1].footprint
+            footprint = largest_footprint(measured, scope, before)
             if footprint is None:
                 why = "; ".join(note.text for note in measured.notes) or "a fixture was not measured"
                 raise GpumemError(f"largest() could not measure step({count}): {why}.")

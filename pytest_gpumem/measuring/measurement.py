@@ -18,7 +18,7 @@ from pytest_gpumem.measuring.arguments import parse_device, parse_globs
 from pytest_gpumem.measuring.body import Body
 from pytest_gpumem.measuring.children import Channel, watching_children
 from pytest_gpumem.measuring.footprint import footprint_of
-from pytest_gpumem.measuring.measured import FixtureFigures, Measured
+from pytest_gpumem.measuring.measured import FixtureFigures, Footprint, Measured
 from pytest_gpumem.measuring.project import finder_for
 from pytest_gpumem.measuring.scope import Scope
 
@@ -95,8 +95,7 @@ class Measurement:
     def footprint(self) -> int | None:
         """What a card needs: what was held before the block, `reserved_peak`, workspaces and a context."""
         measured, scope = self._closed(), self._scope()
-        own = footprint_of(measured, *held_before(scope, self._body), scope.recorder.workspace_size())
-        parts = replace(measured, footprint=own).largest_footprint[1].footprint
+        parts = largest_footprint(measured, scope, held_before(scope, self._body))
         return None if parts is None else parts.total
 
     @property
@@ -134,6 +133,14 @@ def held_before(scope: Scope, body: Body | None) -> tuple[dict[str, FixtureFigur
         name: profile_log(log, body.scope.window(name, scope.begin.on(name))) for name, log in logs.items()
     }
     return fixtures, {device: size for device, each in own.items() if (size := each.figures.unreleased)}
+
+
+def largest_footprint(
+    measured: Measured, scope: Scope, before: tuple[dict[str, FixtureFigures], dict[str, int]]
+) -> Footprint | None:
+    """Of a block, in this process or in a child. `before` is from `held_before`."""
+    own = footprint_of(measured, *before, scope.recorder.workspace_size())
+    return replace(measured, footprint=own).largest_footprint[1].footprint
 
 
 def _choose_device(device: str) -> DeviceKind:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from pytest_gpumem.dryrun.build import users_cache
 from pytest_gpumem.revisions.checkout import Ignored
 from pytest_gpumem.revisions.plan import Plan, Revision
 from pytest_gpumem.text_files import write_atomically
@@ -45,7 +46,7 @@ class CacheEntry:
             _stamps(map(str, carried)),
         ]
         name = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]
-        self._path = cache_folder() / "revisions" / f"{name}.json"
+        self._path = users_cache() / "revisions" / f"{name}.json"
 
     def read(self) -> Revision | None:
         try:
@@ -61,11 +62,6 @@ class CacheEntry:
             write_atomically(self._path, json.dumps(saved).encode())
             for old in sorted(self._path.parent.glob("*.json"), key=os.path.getmtime)[:-_KEPT]:
                 old.unlink()
-
-
-def cache_folder() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("GPUMEM_CACHE_DIR") or Path(home, "pytest-gpumem"))
 
 
 def _installed() -> list[str]:

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from pytest_gpumem.gate.budgets import parse_tolerance
+from pytest_gpumem.gate.causes import cause_of
 from pytest_gpumem.gate.changes import recordable, updated
 from pytest_gpumem.gate.checks import Reference, judge
 from pytest_gpumem.gate.comparison import Comparison, compare, used_devices
@@ -88,12 +89,11 @@ def _changes_of(test: str, result: Result, entry: Entry) -> Iterator[Change]:
         processes={name: _with_sites(each.measured(), each) for name, each in result.processes.items()},
     )
     for each in judge(measured, Reference(Budgets(), entry, tolerance)).violations:
-        change = Change(test, _figure(each, result), each.baseline or 0, each.actual)
-        for site in each.sites[:1]:
-            change = change._replace(site=site.site)
-            for at in site.lines[:1]:
-                change = change._replace(line=f"{site.path}:{at.line}", source=at.source or None)
-        yield change
+        cause = cause_of(each)
+        site = cause.site.site if cause.site else None
+        source = cause.line.source if cause.line else None
+        figures = each.baseline or 0, each.actual
+        yield Change(test, _figure(each, result), *figures, site, cause.place, source or None)
     for fall in compare(measured, entry, tolerance):
         if fall.improved and fall.figure != "reserved_peak":
             yield Change(test, _figure(fall, result), fall.baseline, fall.actual)
