@@ -21,7 +21,9 @@ class FunctionTotal:
     peak: int = 0
     allocated: int = 0
     per_step: int = 0
-    """What its own lines gain with each pass of a loop."""
+    count: int = 0
+    kept: int = 0
+    """These five are `Function`'s."""
     level: int = 0
     peak_at: int = 0
 
@@ -35,7 +37,9 @@ class _Caller:
     lines: list[int]
     """One for each function."""
     allocated: int = 0
+    count: int = 0
     per_step: int = 0
+    kept: int = 0
     level: int = 0
     levels: list[int] = field(default_factory=list)
     """As each pass began. It is a new pass if another stack has allocated since, and something was freed."""
@@ -58,8 +62,10 @@ class FunctionProfile:
         for caller in callers:
             for function in caller.functions:
                 function.allocated += caller.allocated
-            if caller.functions and len(caller.levels) >= LEAST_STEPS:
+                function.count += caller.count
+            if caller.functions and caller.count >= LEAST_STEPS:
                 caller.per_step = _gain_per_step(caller.levels)
+                caller.functions[0].kept += caller.kept
                 caller.functions[0].per_step += caller.per_step
 
     def _find_callers(self, log: MemoryLog) -> dict[int, _Caller]:
@@ -103,11 +109,14 @@ class FunctionProfile:
             if caller is not previous and caller.frees_seen != frees:
                 caller.levels.append(caller.level)
                 caller.frees_seen = frees
+            if caller.level > caller.kept:
+                caller.kept = caller.level
             size, previous = sizes[index], caller
             level += size
             self.area += level
             caller.level += size
             caller.allocated += size
+            caller.count += 1
             for function in caller.functions:
                 function.level += size
                 if function.level > function.peak:

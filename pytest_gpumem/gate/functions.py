@@ -94,8 +94,11 @@ class FunctionComparison:
         in_all = sum(now.per_step - was.per_step for now, was in self.pairs.values())
         for name, now, was in self._not_lower():
             gain, allowed = now.per_step - was.per_step, int(was.per_step * _OF_ITS_OWN) + self._may_rise
+            # Passes are told by what happens between them. So a new temporary in a loop over layers changes
+            # the gain of the lines around it, though they keep what they did.
+            keeps_more = now.kept - was.kept >= (LEAST_STEPS - 2) * gain
             # A line that only fills in smaller pieces than it did leaves the curve as it was.
-            if in_all > allowed and self._more_area >= _AREA_OF_STEPS * gain:
+            if in_all > allowed and keeps_more and self._more_area >= _AREA_OF_STEPS * gain:
                 yield FunctionChange(name, "per_step", was.per_step + allowed, now.per_step, was.per_step)
 
     def _allocations(self) -> Iterator[FunctionChange]:
@@ -104,7 +107,7 @@ class FunctionComparison:
             return
         for name, now, was in self._not_lower():
             allowed = max(int(was.allocated * _OF_ALLOCATED), self._floor) + self._may_rise - self.moved
-            if was.peak and self._more_allocated > allowed:
+            if was.peak and self._more_allocated > allowed and not _is_in_smaller_steps(now, was):
                 yield FunctionChange(name, "allocated", was.allocated + allowed, now.allocated, was.allocated)
 
     def _not_lower(self) -> list[tuple[str, Function, Function]]:
@@ -143,6 +146,11 @@ class FunctionComparison:
         return self.has_moved or self.now.worth_storing().keys() != self.was.by_name.keys()
 
 
+def _is_in_smaller_steps(now: Function, was: Function) -> bool:
+    """Whether what it has added are small temporaries, and not copies: under half its usual size."""
+    return 0 < 2 * (now.allocated - was.allocated) * was.count < was.allocated * (now.count - was.count)
+
+
 def _paired(now: Functions, was: Functions) -> dict[str, tuple[Function, Function]]:
     """A new function with the very figures of one that has gone is that one, renamed."""
     gone = {name: function for name, function in was.by_name.items() if name not in now.by_name}
@@ -154,7 +162,8 @@ def _paired(now: Functions, was: Functions) -> dict[str, tuple[Function, Functio
             alike = (
                 old for old, each in gone.items() if each.allocated == function.allocated and each.per_step
             )
-            before = replace(function, per_step=(before or gone.pop(next(alike, ""), _NONE)).per_step)
+            before = before or gone.pop(next(alike, ""), _NONE)
+            before = replace(function, per_step=before.per_step, kept=before.kept)
         elif before is None:
             sizes = function.peak, function.allocated
             alike = (old for old, each in gone.items() if (each.peak, each.allocated) == sizes)

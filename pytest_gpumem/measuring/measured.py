@@ -143,6 +143,10 @@ class Function(Struct, frozen=True, omit_defaults=True):
     """In all, whether or not it was freed."""
     per_step: Size = 0
     """What its own lines gain with each pass of a loop."""
+    count: Size = 0
+    """Of its allocations."""
+    kept: Size = 0
+    """The most that each of its own lines in a loop still held as it allocated again, added up."""
     lines: dict[str, Size] = {}
     """The largest at its peak, as a baseline keeps them. Only in what is stored."""
 
@@ -181,6 +185,9 @@ class Functions(Struct, frozen=True):
         return {name: each for name, each in self.by_name.items() if name not in outermost or each.per_step}
 
 
+_ADDED_UP = ("allocated", "per_step", "count", "kept")
+
+
 def joined_functions(several: Sequence[Functions]) -> Functions:
     """Those of several devices or processes as one. Each function has its highest peak."""
     if len(several) == 1:
@@ -192,11 +199,8 @@ def joined_functions(several: Sequence[Functions]) -> Functions:
             was = by_name.get(name, Function(0, 0))
             if function.peak > was.peak and name in each.sites:
                 sites[name] = each.sites[name]
-            by_name[name] = Function(
-                max(was.peak, function.peak),
-                was.allocated + function.allocated,
-                was.per_step + function.per_step,
-            )
+            sums = (getattr(was, key) + getattr(function, key) for key in _ADDED_UP)
+            by_name[name] = Function(max(was.peak, function.peak), *sums)  # type: ignore[arg-type]
     areas = [each.area for each in several if each.area is not None]
     area = sum(areas) if len(areas) == len(several) else None
     return Functions(by_name, sum(each.allocated for each in several), area, sites)

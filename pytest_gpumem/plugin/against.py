@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from pytest_gpumem.capture import randomness
 from pytest_gpumem.errors import GpumemError
@@ -34,7 +35,7 @@ from pytest_gpumem.plugin.settings import Settings
 from pytest_gpumem.revisions.changed_functions import ChangedFunction, changed_functions
 from pytest_gpumem.revisions.differences import absences, entries_of
 from pytest_gpumem.revisions.git import Repository
-from pytest_gpumem.revisions.plan import Plan, key_of_test
+from pytest_gpumem.revisions.plan import Plan, Revision, key_of_test
 from pytest_gpumem.revisions.running import Runner, collect_plan
 
 _CHANGE_THE_FIGURES = (
@@ -110,7 +111,7 @@ class AgainstPlugin:
         if not plan.tests:
             return
         plan.seed = _random_seed(self._config, self._settings)  # under xdist, the plan has another process's
-        revision = Runner(self._repository, plan, self._environment).measure(base, self._say)
+        revision = self._run_base(plan)
         entries = entries_of(revision.run)
         absent = absences(plan.tests, revision, base.words)
         failures = [f"{test} {each.text}" for test, each in absent.items() if each.kind == "failed"]
@@ -124,16 +125,29 @@ class AgainstPlugin:
             test: ending.old_name for test, ending in revision.endings.items() if ending.old_name
         }
         self._changed, self._unbuilt = self._repository.changed_since(base.id), revision.unbuilt
+        finder = finder_for(str(self._config.rootpath))
+        self._changed_functions = list(changed_functions(self._repository, base.id, self._changed, finder))
+        edited = self._config.stash[edited_key] = [function.name for function in self._changed_functions]
         self._mended = {
             test
             for test, each in revision.endings.items()
-            if each.raised_in and self._has_changed(each.raised_in)
+            if (each.raised_in and self._has_changed(each.raised_in)) or set(edited) & {*each.asserted_after}
         }
-        finder = finder_for(str(self._config.rootpath))
-        self._changed_functions = list(changed_functions(self._repository, base.id, self._changed, finder))
-        self._config.stash[edited_key] = [function.name for function in self._changed_functions]
         self._leave_out_functions_of_edited_tests(entries, revision.run)
         self._install(entries, revision.run)
+
+    def _run_base(self, plan: Plan) -> Revision:
+        """A test that fails gets a second run. A chance failure would fail today's, or pass for mended."""
+        self._say(f"running the selected tests at {self._base.words} first")
+        first = Runner(self._repository, plan, self._environment).measure(self._base, self._say)
+        failed = [test for test, each in first.endings.items() if each.outcome == "failed"]
+        if again := [test for test in failed if test in plan.tests]:
+            self._say(f"running the {len(again)} that failed there once more")
+            runner = Runner(self._repository, replace(plan, tests=again), self._environment)
+            second = runner.measure(self._base, self._say)
+            first.run.tests += second.run.tests
+            first.endings |= second.endings
+        return first
 
     def _leave_out_functions_of_edited_tests(self, entries: Mapping[str, Entry], run: Run) -> None:
         """Such a test may call other functions now, or call them more often, and that is no regression."""

@@ -113,6 +113,8 @@ class OrderedRun:
         )
         own = [file for file in files if file.is_relative_to(root) and "site-packages" not in file.parts]
         report.revision_raised_in = str(own[-1].relative_to(root)) if own else ""
+        if report.failed and call.excinfo and call.excinfo.errisinstance(AssertionError):
+            report.revision_asserted_after = _functions_reached(item)
         report.revision_key = key_of_test(path_of(item), name_of(item))
         if todays_name_key in item.stash:
             report.revision_old_name = self._order.old_names[report.revision_key]
@@ -122,8 +124,9 @@ class OrderedRun:
         key = getattr(report, "revision_key", report.nodeid)
         if report.failed or report.skipped:
             if key not in self._endings or self._endings[key].outcome == "passed":
-                self._endings[key] = Ending(report.outcome, _reason(report)[:_LONGEST_REASON])
-                self._endings[key].raised_in = getattr(report, "revision_raised_in", "")
+                ending = self._endings[key] = Ending(report.outcome, _reason(report)[:_LONGEST_REASON])
+                ending.raised_in = getattr(report, "revision_raised_in", "")
+                ending.asserted_after = getattr(report, "revision_asserted_after", [])
         elif report.when == "call":
             self._endings.setdefault(key, Ending("passed"))
         if key in self._endings:
@@ -141,6 +144,13 @@ class OrderedRun:
                 if ending := self._endings.get(old_name.partition("::")[0]):
                     self._endings.setdefault(test, ending)
             Path(self._order.endings_file).write_text(json.dumps(msgspec.to_builtins(self._endings)))
+
+
+def _functions_reached(item: pytest.Item) -> list[str]:
+    from pytest_gpumem.plugin.measured_test import test_key  # not before a dry run has started
+
+    body = item.stash[test_key].body if test_key in item.stash else None
+    return list(body.part.functions().by_name) if body and not body.is_running else []
 
 
 def _reason(report: pytest.TestReport | pytest.CollectReport) -> str:

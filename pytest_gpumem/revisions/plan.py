@@ -51,6 +51,8 @@ class Ending(Struct):
     """The test that ran in its place."""
     raised_in: str = ""
     """The innermost of the project's files in its traceback, from the rootdir."""
+    asserted_after: list[str] = []
+    """If it failed an assertion, the functions in which it had allocated."""
 
 
 class Revision(Struct):

@@ -90,7 +90,6 @@ class Runner:
 
     def measure(self, commit: Commit, say: Callable[[str], None] = lambda text: None) -> Revision:
         """Nothing is cached, since a test's figures may depend on any file, on the network, or on luck."""
-        say(f"running the selected tests at {commit.words} first")
         try:
             with _scratch_folder() as scratch:
                 return self._run(commit, Checkout(self._repository, commit.id, scratch, say), say)

@@ -130,6 +130,31 @@ def test_more_allocations_with_the_same_peaks(project):
     assert violation(project.run().expect(failed=1)) == ("allocated", "evaluate", MIB, 3 * MIB)
 
 
+def test_many_small_temporaries_with_the_same_peaks_do_not_fail(project):
+    project.write(UNDER_A_PEAK.format(empty("MIB")))
+    project.run("--gpumem-update")
+    project.write(UNDER_A_PEAK.format("; ".join([empty("MIB"), *[empty("MIB // 4")] * 8])))
+    project.run().expect(passed=1)
+
+
+def test_a_temporary_in_a_loop_over_layers_is_not_growth_with_each_step(project):
+    source = f"""
+        def forward():
+            saved = []
+            for _ in range(8):
+                {{}}
+                saved.append({empty("MIB")})
+                saved.append({empty("MIB")})
+        def test_it():
+            weights = {empty("64 * MIB")}
+            forward()
+    """
+    project.write(source.format("pass"))
+    project.run("--gpumem-update")
+    project.write(source.format(empty(4)))
+    project.run().expect(passed=1)
+
+
 @pytest.mark.parametrize("first", ["block(1)", "block(64 * MIB)"], ids=["at the peak", "under it"])
 def test_doing_the_work_in_chunks_does_not_fail(project, first):
     source = """

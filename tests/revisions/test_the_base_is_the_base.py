@@ -54,7 +54,8 @@ def test_the_base_is_measured_with_todays_data(cpu, clone):
     assert (outcome.code, peaks(outcome, "test_a")) == (1, (1, 50))
 
 
-def test_a_chance_failure_at_the_base_fails_the_run_and_is_not_kept(cpu, clone, tmp_path):
+@pytest.mark.parametrize("edit", ["", "    # a comment"], ids=["in another file", "in an edited file"])
+def test_a_chance_failure_at_the_base_hides_no_growth(cpu, clone, tmp_path, edit):
     (flag := tmp_path / "down").touch()
     test = f"""
         import lib, os
@@ -63,12 +64,24 @@ def test_a_chance_failure_at_the_base_fails_the_run_and_is_not_kept(cpu, clone, 
             lib.step()
     """
     clone.commit({"test_a.py": test})
-    clone.write(GROWN)
-    outcome = cpu.run("--gpumem-against=HEAD").expect(passed=2)
+    clone.write({**GROWN, "test_a.py": test + edit})
+    outcome = cpu.run("--gpumem-against=HEAD").expect(passed=1, failed=1)
+    assert peaks(outcome, "test_a") == (1, 50)
+    assert "failed there" not in outcome.words.partition("once more")[2]
+
+
+def test_a_test_is_mended_only_if_edited_code_ran_before_its_assertion_failed(cpu, clone):
+    tests = """
+        import lib, os
+        def test_result(): assert lib.step().all()
+        def test_data(): assert os.path.exists("fetched"); lib.step()
+    """
+    clone.commit({"test_a.py": tests, "lib.py": LIB.format(1).replace("ones", "zeros")})
+    clone.write({"lib.py": LIB.format(1), "fetched": ""})
+    outcome = cpu.run("--gpumem-against=HEAD").expect(passed=3)
     assert outcome.code == 1
-    assert "a test could not be compared: test_a.py::test_a failed at HEAD" in outcome.words
-    outcome = cpu.run("--gpumem-against=HEAD")
-    assert (outcome.code, peaks(outcome, "test_a")) == (1, (1, 50))
+    assert "could not be compared: test_a.py::test_data failed" in outcome.words
+    assert "(and 1 more)" not in outcome.words
 
 
 def test_only_a_test_that_is_held_to_nothing_fails_the_run_for_lacking_a_base(cpu, clone):
