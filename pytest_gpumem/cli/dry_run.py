@@ -4,6 +4,7 @@ import argparse
 import os
 import signal
 import sys
+import time
 
 from pytest_gpumem import dryrun
 from pytest_gpumem.cli.arguments import DRY_RUN_USAGE, add_arguments_after_gpu
@@ -47,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
         )
     ranks = {} if args.world_size is None else _as_rank_zero(machine, args.world_size, command)
     environment = dryrun.child_environment(machine, None if args.values is None else parse_size(args.values))
-    environment.update({**ranks, summary.VARIABLE: "1"})
+    environment.update({**ranks, summary.VARIABLE: str(time.time_ns())})
     budget, lack = int(environment[values.BUDGET_VARIABLE]), environment[values.LACK_VARIABLE]
     computed = f"values are computed within {format_size(budget)}." if budget else "nothing is computed."
     print(f"gpumem: dry run of {machine.name}: memory is counted, and {computed}", file=sys.stderr)

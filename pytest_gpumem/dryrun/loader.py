@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 
-from pytest_gpumem.dryrun import early_exit, placeholders, summary, values, world
+from pytest_gpumem.dryrun import checkpoints, early_exit, placeholders, summary, values, world
 from pytest_gpumem.dryrun.machines import Machine, parse_machine
 from pytest_gpumem.errors import GpumemError
 from pytest_gpumem.patching import after_import
@@ -75,7 +75,8 @@ def resume() -> None:
         _start_hooks()
         if world.VARIABLE in os.environ:
             world.start_with_torch()
-        if os.environ.get(summary.VARIABLE):
+        if (started := os.environ.get(summary.VARIABLE, "")).isdecimal():
+            checkpoints.protect(int(started))
             after_import("torch", partial(summary.print_at_exit, machine))
 
 

@@ -15,6 +15,7 @@ from pytest_gpumem.patching import patch
 from pytest_gpumem.sizes import format_size
 
 VARIABLE = "GPUMEM_DRY_RUN_SUMMARY"
+"""When the command started, in nanoseconds."""
 
 _RECORDS_A_PROGRAM = "pytest_gpumem.measuring.program"
 _MEASURING = ("pytest_gpumem.plugin", "pytest_gpumem.measuring.measurement")

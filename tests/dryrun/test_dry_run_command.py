@@ -69,3 +69,40 @@ def test_a_program_that_ran_out_of_memory_is_given_no_headroom():
     code = "import torch; x = torch.empty(1, device=0); torch.empty(1 << 40, device=0)"
     last = dry_run("l4", "--", sys.executable, "-c", code).stderr.splitlines()[-1]
     assert "it ran out of memory on l4" in last
+
+
+SAVES = """
+import os, shutil, sys, torch, safetensors.torch
+from pytest_gpumem import GpumemError
+state = {"weight": torch.zeros(4)}
+def in_two_steps(path):
+    torch.save(state, "unfinished")
+    os.replace("unfinished", path)
+ways = [
+    lambda path: torch.save(state, path),
+    lambda path: torch.save(state, open(path, "wb")),
+    lambda path: safetensors.torch.save_file(state, path),
+    in_two_steps,
+]
+ways += [os.remove, lambda path: shutil.rmtree("real", ignore_errors=True)] if "real" in sys.argv[1] else []
+for way in ways:
+    try: way(sys.argv[1])
+    except GpumemError as error: print(error)
+torch.load("real/last.pth.tar")
+"""
+
+
+@pytest.mark.dryrun
+def test_it_replaces_its_own_checkpoints_and_never_a_real_runs(tmp_path, monkeypatch, torch_loaded):
+    pytest.importorskip("safetensors")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "real").mkdir()
+    torch_loaded.save(torch_loaded.ones(4), real := tmp_path / "real/last.pth.tar")
+    weights = real.read_bytes()
+    refused = dry_run("l4", sys.executable, "-c", SAVES, "real/last.pth.tar")
+    assert (refused.returncode, real.read_bytes()) == (0, weights)
+    assert refused.stdout.count("real/last.pth.tar was there before this dry run") == 6
+    for _ in range(2):
+        own = dry_run("l4", sys.executable, "-c", SAVES, "own.pt")
+        assert (own.returncode, own.stdout) == (0, "")
+        assert f"don't resume a real run from {tmp_path}/own.pt" in own.stderr

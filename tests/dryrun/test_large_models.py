@@ -50,6 +50,9 @@ class TestWeightsOnTheCpu:
             assert causes(reports) == []
             for read in (
                 last.sum,
+                last.numpy,
+                last[0].tolist,
+                torch.inference_mode()(last[0].tolist),
                 last[0, 0].item,
                 lambda: last.cuda()[0, 0].item(),
                 lambda: (last + 1).max(),

@@ -1,5 +1,6 @@
 // Real values for a dry run: the calls that Python makes. It is one translation unit, since torch's headers
 // take most of the time to compile. Read memory.h, then call.h, then hooks.h and cpu_tensors.h.
+#include <ATen/ops/resolve_neg_native.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <torch/library.h>
 
@@ -62,6 +63,23 @@ TORCH_LIBRARY_FRAGMENT(gpumem, m) {
   m.def("assign(Tensor t, Tensor? value, str otherwise, int began) -> ()", anywhere(&assign));
 }
 
+// `numpy()` and `tolist()` read a CPU tensor's memory themselves. This is the last operator that they call.
+Tensor resolve_neg(const Tensor& t) {
+  if (Cause cause = cpu_tensors.why_unknown(t)) gpumem_read_unknown(cause, 0);
+  return at::native::resolve_neg(t);
+}
+
+void follow_cpu_tensors() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    NoWarnings replacing_a_composite_kernel;
+    for (auto key : {c10::DispatchKey::CPU, c10::DispatchKey::AutogradCPU})
+      (new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__))
+          ->impl("resolve_neg", &resolve_neg);
+  });
+  NewOperators::wrap_from_now_on();
+}
+
 thread_local std::vector<std::unique_ptr<AsOnANewThread>> hidden;
 
 } // namespace
@@ -80,7 +98,7 @@ void gpumem_wrap(const char* name, const char* traits) {
 // Wrapping them all takes time, so it waits until there is something to follow.
 void gpumem_wrap_with(void (*wrap_new_operators)()) {
   NewOperators::wrap = wrap_new_operators;
-  CpuTensors::wrap_all_operators = NewOperators::wrap_from_now_on;
+  CpuTensors::wrap_all_operators = follow_cpu_tensors;
 }
 
 // Once CUDA has started. False if the allocator can't be followed.
