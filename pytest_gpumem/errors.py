@@ -1,6 +1,7 @@
-"""The one error that users see."""
+"""The one error that users see, and words for messages."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 _KEPT_AT_EACH_END = 400
@@ -15,6 +16,20 @@ class GpumemError(Exception):
         if len(text) <= 2 * _KEPT_AT_EACH_END + 3:
             return text
         return f"{text[:_KEPT_AT_EACH_END]}...{text[-_KEPT_AT_EACH_END:]}"
+
+
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Begin an error's message with where the bad input came from."""
+    try:
+        yield
+    except GpumemError as error:
+        raise GpumemError(f"{subject}: {error}") from None
+
+
+def first_few(names: Sequence[str], most: int = 1) -> str:
+    """As "a, b and 3 more"."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

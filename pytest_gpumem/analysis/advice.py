@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from pytest_gpumem.analysis.figures import Size
 from pytest_gpumem.analysis.kinds import Kinds
-from pytest_gpumem.analysis.profile import Profile, highest_level
+from pytest_gpumem.analysis.profile import Profile, levels_of
 from pytest_gpumem.analysis.reserving import replay
 
 OF_RESERVED = "expandable-segments"
@@ -49,7 +49,7 @@ def advice_for(kinds: Kinds) -> list[Advice]:
                 for events, size in more
                 for at, change in ((events.start, -size), (events.stop, size))
             ]
-            saving = peak - highest_level(profile, kinds.lifetimes | lifetimes, steps)[0]
+            saving = peak - max(levels_of(profile, kinds.lifetimes | lifetimes, steps))
             if name not in best or saving > 0.9 * best[name].saving:  # a later module is a more inner one
                 best[name] = Advice(name, text, saving)
     found = [*best.values(), *_expandable_segments(profile)]

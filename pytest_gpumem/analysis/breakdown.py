@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar
 
-from pytest_gpumem.analysis.operator_totals import NO_OPERATOR
-from pytest_gpumem.analysis.operators import find_calls, has_operators
+from pytest_gpumem.analysis.operators import NO_OPERATOR, find_calls, has_operators
 from pytest_gpumem.analysis.profile import Profile
 from pytest_gpumem.analysis.sites import SiteFinder, total_by_site
 from pytest_gpumem.trace import MemoryLog, Trace

@@ -9,12 +9,18 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from pytest_gpumem.analysis.activity import durations_by_path, gpu_time_by_device
 from pytest_gpumem.analysis.breakdown import sizes_by
-from pytest_gpumem.analysis.calltree import Calls, origin
+from pytest_gpumem.analysis.calltree import Calls, durations_by_path, gpu_time_by_device, origin
 from pytest_gpumem.analysis.kinds import Kinds
-from pytest_gpumem.analysis.operator_totals import NO_OPERATOR, OperatorRow, OperatorTotals
-from pytest_gpumem.analysis.operators import event_rows, find_calls, has_operators, size_bands
+from pytest_gpumem.analysis.operators import (
+    NO_OPERATOR,
+    OperatorRow,
+    OperatorTotals,
+    event_rows,
+    find_calls,
+    has_operators,
+    size_bands,
+)
 from pytest_gpumem.analysis.picture import (
     OTHERS,
     Block,

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from pytest_gpumem.analysis.sites import Site, SiteFinder
+from pytest_gpumem.analysis.sites import Site, SiteFinder, once_per_stack
 from pytest_gpumem.trace import MemoryLog, Stack
 
 LEAST_STEPS = 5
@@ -69,16 +69,8 @@ class FunctionProfile:
                 caller.functions[0].per_step += caller.per_step
 
     def _find_callers(self, log: MemoryLog) -> dict[int, _Caller]:
-        stacks, found = log.stacks or (), {}
-        # A log's events share their stacks, and a deep one is slow to hash. Holding it keeps its id unique.
-        by_id: dict[int, tuple[Stack, _Caller | None]] = {}
-        for index in self._lifetimes:
-            stack = stacks[index]
-            if (known := by_id.get(id(stack))) is None:
-                known = by_id[id(stack)] = stack, self._caller_with(stack)
-            if known[1] is not None:
-                found[index] = known[1]
-        return found
+        stacks, caller_with = log.stacks or (), once_per_stack(self._caller_with)
+        return {index: caller for index in self._lifetimes if (caller := caller_with(stacks[index]))}
 
     def _caller_with(self, stack: Stack) -> _Caller | None:
         if stack not in self._callers:

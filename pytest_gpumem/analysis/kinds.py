@@ -76,11 +76,11 @@ class Kinds:
         self.profile, self._stacks, self._sizes = profile, profile.log.stacks, profile.log.sizes
         self.lifetimes = lifetimes_of(profile)
         self._origin = once_per_stack(lambda stack: origin_of(stack, finder))
-        self._made_by = {index: self._stacks[index] for index in self.lifetimes}
-        self.origins = {index: self._origin(stack) for index, stack in self._made_by.items()}
+        self.origins = {index: self._origin(self._stacks[index]) for index in self.lifetimes}
         self._autograd = autograd
         self.backward = list(self._backward_passes())
         self._backward_starts = [events.start for events in self.backward]
+        self.backward_around = {event: events for events in self.backward for event in events}.get
         self.passes = self._passes()
         self.unused_graph: list[int] = []
         """Activations that no backward pass follows."""
@@ -136,10 +136,6 @@ class Kinds:
                 return index
         return last + 1
 
-    def backward_around(self, event: int) -> range | None:
-        before = bisect_right(self._backward_starts, event)
-        return self.backward[before - 1] if before and event in self.backward[before - 1] else None
-
     def _passes(self) -> list[Pass]:
         """Each lasts until the next allocation of another."""
 
@@ -164,7 +160,7 @@ class Kinds:
         ]
 
     def made_in(self, events: range) -> list[int]:
-        return [index for index in events if index in self.lifetimes]
+        return list(filter(self.lifetimes.__contains__, events))
 
     # The kinds.
 
@@ -243,7 +239,7 @@ class Kinds:
         weights = {size for size, stack in older if self._origin(stack).kind == "weights"}
         weights.update(self._sizes[index] for index, kind in self.kinds.items() if kind == "weights")
         calls = []
-        for _, run in groupby(self.lifetimes, self._made_by.__getitem__) if weights else ():
+        for _, run in groupby(self.lifetimes, self._stacks.__getitem__) if weights else ():
             *copies, result = run
             origin = self.origins[result]
             if origin.phase == "forward" and origin.in_torch.startswith(_CASTS_ITS_WEIGHT):

@@ -13,7 +13,7 @@ from typing import Literal
 from msgspec import Struct
 
 from pytest_gpumem.analysis.kinds import MEMORY_KINDS, Kinds
-from pytest_gpumem.analysis.profile import NEVER, Profile
+from pytest_gpumem.analysis.profile import NEVER, Profile, levels_of, lifetimes_of
 
 _MAX_LAYERS = 8
 OTHERS = "(others)"
@@ -176,16 +176,9 @@ def thinned_curve(
 
 def own_levels(profile: Profile) -> list[int]:
     """What the counted allocations hold at each position."""
-    sizes, begin, end = profile.log.sizes, profile.begin, profile.end
     if profile.pairing is None:
-        return list(accumulate(sizes[begin:end], initial=0))
-    changes, freed_at = [0] * (end - begin), profile.pairing.freed_at
-    for index in profile.counted():
-        changes[index - begin] += sizes[index]
-        release = freed_at(index)
-        if release != NEVER and release < end:
-            changes[release - begin] -= sizes[index]
-    return list(accumulate(changes, initial=0))
+        return list(accumulate(profile.log.sizes[profile.begin : profile.end], initial=0))
+    return levels_of(profile, lifetimes_of(profile))
 
 
 def _device_levels(profile: Profile) -> list[int] | None:

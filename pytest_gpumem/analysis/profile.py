@@ -173,10 +173,10 @@ def postponed(free: int, later: Sequence[int], end: int) -> int:
     return later[following] if following < len(later) else end
 
 
-def highest_level(
+def levels_of(
     profile: Profile, lifetimes: Mapping[int, int], older_frees: Iterable[tuple[int, int]] = ()
-) -> tuple[int, int]:
-    """The peak and the last level, with these lifetimes. `older_frees` are events and sizes to take off."""
+) -> list[int]:
+    """What these lifetimes hold before each event, and at the end. `older_frees` are events and sizes."""
     sizes, begin = profile.log.sizes, profile.begin
     changes = array("q", bytes(8 * (profile.end - begin + 1)))
     for index, freed_at in lifetimes.items():
@@ -185,7 +185,7 @@ def highest_level(
     for event, size in older_frees:
         changes[event - begin] -= size
     changes.pop()
-    return max(accumulate(changes, initial=0)), sum(changes)
+    return list(accumulate(changes, initial=0))
 
 
 def level_before(log: MemoryLog, position: int) -> int | None:

@@ -31,7 +31,7 @@ def make_parser() -> argparse.ArgumentParser:
     _add_report_commands(add)
 
     summary = "name the first commit at which tests regress; exit 1 if no single one is found"
-    bisect = add("bisect", "revisions:bisect", summary)
+    bisect = add("bisect", "bisecting:bisect", summary)
     bisect.usage = f"%(prog)s {BISECT_USAGE}"
     bisect.epilog = "GOOD is the revision to compare with, and BAD is HEAD unless given."
     bisect.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)

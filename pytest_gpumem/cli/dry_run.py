@@ -9,17 +9,15 @@ import time
 from pytest_gpumem import dryrun
 from pytest_gpumem.cli.arguments import DRY_RUN_USAGE, add_arguments_after_gpu
 from pytest_gpumem.dryrun import summary, values, world
-from pytest_gpumem.errors import GpumemError
+from pytest_gpumem.errors import GpumemError, about
 from pytest_gpumem.sizes import format_size, parse_size
 
 _LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch"}
 
 
 def _as_rank_zero(machine: dryrun.Machine, text: str, command: list[str]) -> dict[str, str]:
-    try:
+    with about("--world-size"):
         size = world.parse_size(text)
-    except GpumemError as error:
-        raise GpumemError(f"--world-size: {error}") from None
     if _LAUNCHERS.intersection(map(os.path.basename, command[:3])):
         raise GpumemError(
             f"One process stands for all {size} ranks, so it needs no launcher. "

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from pytest_gpumem.errors import GpumemError
+from pytest_gpumem.errors import GpumemError, first_few
 from pytest_gpumem.gate.results import Run
 from pytest_gpumem.report.saved import read_report
 from pytest_gpumem.report.trace_text import printable
@@ -66,10 +66,9 @@ def report_diff(args: Namespace) -> str | dict[str, Any]:
     grew = {change.test for change in found if change.new > change.old}
     fell = {change.test for change in found} - grew
     lines = [*change_lines(found, args.top), ""] if found else []
-    for kind, names in left_out.items():
-        if names:
-            more = f", and {len(names) - _NAMED_TESTS:,} more" if len(names) > _NAMED_TESTS else ""
-            lines.append(f"{_LEFT_OUT[kind]}: {', '.join(names[:_NAMED_TESTS])}{more}")
+    lines += (
+        f"{_LEFT_OUT[kind]}: {first_few(names, _NAMED_TESTS)}" for kind, names in left_out.items() if names
+    )
     lines += (f"note: {note}" for note in notes)
     lines.append(f"{len(grew)} grew, {len(fell)} fell, {compared - len(grew | fell)} within tolerance")
     return "\n".join(map(printable, lines))

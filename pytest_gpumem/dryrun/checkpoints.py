@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pytest_gpumem.errors import GpumemError
+from pytest_gpumem.errors import GpumemError, first_few
 from pytest_gpumem.patching import after_import, patch
 
 _CHECKPOINT = re.compile(r"\.(pt|pth|ckpt|bin|safetensors|distcp)(\.\w+)?$")
@@ -83,5 +83,4 @@ def _remember() -> None:
             marker.parent.mkdir(exist_ok=True)
             marker.touch()
     if paths:
-        more = f" and {len(paths) - 1} more" if paths[1:] else ""
-        print(f"gpumem: don't resume a real run from {paths[0]}{more}: a dry run wrote it", file=sys.stderr)
+        print(f"gpumem: don't resume a real run from {first_few(paths)}: a dry run wrote it", file=sys.stderr)

@@ -6,7 +6,7 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from pytest_gpumem.errors import GpumemError, suggest
+from pytest_gpumem.errors import GpumemError, about, suggest
 from pytest_gpumem.measuring.arguments import Capacity, parse_capacity, parse_globs
 from pytest_gpumem.sizes import NUMBER, parse_size
 
@@ -66,10 +66,8 @@ def parse_keywords(keywords: Mapping[str, object]) -> dict[str, Any]:
     for keyword, value in keywords.items():
         if keyword not in parsers:
             raise GpumemError(f"unknown keyword {keyword!r}. {suggest(keyword, parsers)}")
-        try:
+        with about(keyword):
             parsed[keyword] = (
                 None if value is None and keyword.startswith(("max", "fits")) else parsers[keyword](value)
             )
-        except GpumemError as error:
-            raise GpumemError(f"{keyword}: {error}") from None
     return parsed

@@ -16,7 +16,8 @@ from pytest_gpumem.measuring.blame import blame
 from pytest_gpumem.measuring.children import ChildParts, own_channel, watch_children, watching_children
 from pytest_gpumem.measuring.explaining import holders_in
 from pytest_gpumem.measuring.footprint import gaps_after, whole_footprint
-from pytest_gpumem.measuring.live_part import LivePart, release_step_by_step
+from pytest_gpumem.measuring.garbage import release_step_by_step
+from pytest_gpumem.measuring.live_part import LivePart
 from pytest_gpumem.measuring.measured import ByProcess, Holder, Part, SetUp, total_of, without_unreleased
 from pytest_gpumem.notes import Note
 from pytest_gpumem.trace import MemoryLog

@@ -11,14 +11,7 @@ from pytest_gpumem.analysis.advice import advice_for
 from pytest_gpumem.analysis.functions import FunctionProfile
 from pytest_gpumem.analysis.kinds import LEAST_OF_A_GRAPH, Autograd, Kinds
 from pytest_gpumem.analysis.makeup import Makeup, makeup_of
-from pytest_gpumem.analysis.profile import (
-    Profile,
-    Window,
-    highest_level,
-    lifetimes_of,
-    postponed,
-    profile_log,
-)
+from pytest_gpumem.analysis.profile import Profile, Window, levels_of, profile_log
 from pytest_gpumem.analysis.reserving import Gaps, Reserved, replay
 from pytest_gpumem.analysis.sites import SiteFinder, matches_any
 from pytest_gpumem.capture.holders.tensors import live_addresses
@@ -26,6 +19,7 @@ from pytest_gpumem.capture.recorder import EventRange, Position, Reason, Recorde
 from pytest_gpumem.capture.sharing import Blocks, autograd_nodes
 from pytest_gpumem.measuring.blame import blame, blame_blocks, explain_segments, functions_of, packages_behind
 from pytest_gpumem.measuring.children import ChildParts
+from pytest_gpumem.measuring.garbage import Collections, collections_in, release_step_by_step
 from pytest_gpumem.measuring.measured import (
     COMPILER_SCALARS,
     ByProcess,
@@ -56,24 +50,7 @@ _NOTED: dict[Reason, NoteKind] = {
 }
 _STILL_ITS_OWN = (Reason.TRY, Reason.EXCLUDED, Reason.IGNORED)
 """These count among its `allocations`."""
-_MOST_COLLECTIONS = 4
 _REASONS = tuple(Reason)
-
-
-def release_step_by_step(
-    has_survivors: Callable[[], bool], catch_up: Callable[[], None], drop_pytest_refs: Callable[[], None]
-) -> None:
-    """Work harder for frees only while something survives."""
-    for step in (lambda: None, drop_pytest_refs, lambda: stdlib.collect(1)):
-        if has_survivors():
-            step()
-            catch_up()
-    # A full collection is slow. One that counts nothing may still have run a finalizer that lets go.
-    fruitless = 0
-    for _ in range(_MOST_COLLECTIONS):
-        if has_survivors() and fruitless < 2:
-            fruitless = 0 if stdlib.collect() else fruitless + 1
-            catch_up()
 
 
 class LivePart:
@@ -114,7 +91,6 @@ class LivePart:
         self._alive_at_end: dict[str, int] = {}
         self._left_out: dict[str, dict[Reason, set[int]]] = {}
         self._all_on_card: dict[str, tuple[Profile, Reserved | None]] = {}
-        self._may_miss_garbage = False
         self._kinds: dict[str, Kinds] = {}
         self._function_profiles: list[FunctionProfile] | None = None
 
@@ -170,7 +146,7 @@ class LivePart:
             if reason is Reason.IGNORED:
                 indices = self._at_ignored_sites(log, events)
             elif reason in recorder.ranges:
-                inside = (each.on(device, len(log.sizes)) for each in self._inner(recorder.ranges[reason]))
+                inside = self._on(device, recorder.ranges[reason])
                 indices = [index for each in inside for index in each if log.sizes[index] > 0]
             else:
                 indices = recorder.left_out(reason, device)
@@ -190,12 +166,16 @@ class LivePart:
         found = self._left_out.get(device, {})
         return set().union(*(found[reason] for reason in reasons if reason in found))
 
-    def _inner(self, event_ranges: list[EventRange]) -> list[EventRange]:
+    def _on(self, device: str, event_ranges: list[EventRange]) -> list[range]:
+        """The events of those that began in this part."""
+        if not event_ranges:
+            return []
         first, last = (
             bisect_right(event_ranges, serial, key=lambda each: each.begin.serial)
             for serial in (self.begin.serial, self.end.serial if self.end else inf)
         )
-        return event_ranges[first:last]
+        length = len(self.recorder.trace.memory[device].sizes)
+        return [each.on(device, length) for each in event_ranges[first:last]]
 
     # What stays after the end.
 
@@ -278,22 +258,17 @@ class LivePart:
         return self._own[with_sites, with_waste]
 
     def _usage(self, device: str, profile: Profile) -> Usage:
-        log, recorder = profile.log, self.recorder
-        reserved, kept = self._replayed(device), self._compiler_kept
+        log, reserved, kept = profile.log, self._replayed(device), self._compiler_kept
         figures = structs.asdict(profile.figures) | {"reserved_peak": reserved.peak if reserved else None}
 
-        chancy, certain = self._collections(device)
-        garbage = held_garbage = freed = 0
-        older_frees = self._fixture_frees(device, profile).values()
-        if chancy or older_frees:
-            lifetimes = lifetimes_of(profile, chancy, certain)
-            highest, last = highest_level(profile, lifetimes)
+        collections, garbage, held_garbage, freed = self._collections(device), 0, 0, 0
+        older_frees = collections.frees_of(self.fixture_blocks.get(device, {}), profile).values()
+        if collections.automatic or older_frees:
+            lifetimes = collections.lifetimes(profile)
+            levels = levels_of(profile, lifetimes)
+            highest, last = max(levels), levels[-1]
             garbage, held_garbage = highest - (profile.figures.peak or 0), last - self._alive_at_end[device]
-            freed = highest - highest_level(profile, lifetimes, older_frees)[0] if older_frees else 0
-        asked_for = (
-            i for each in self._inner(recorder.full_collections) for i in each.on(device, len(log.sizes))
-        )
-        collected = sum(max(0, -log.sizes[index]) for index in (*chancy, *asked_for))
+            freed = highest - max(levels_of(profile, lifetimes, older_frees)) if older_frees else 0
 
         # Only the first user of a stream makes its workspace, so a baseline counts the streams.
         streams = log.streams
@@ -306,37 +281,18 @@ class LivePart:
             fixtures_freed=freed,
             garbage=garbage,
             held_garbage=held_garbage,
-            collectable=self._alive_at_end[device] + collected,
+            collectable=self._alive_at_end[device] + collections.freed,
             compiler_kept=None if kept is None else sum(log.sizes[index] for index in kept.get(device, ())),
             side_streams=len(used),
             new_workspaces=len(made & used),
         )
 
-    def _collections(self, device: str) -> tuple[set[int], list[int]]:
-        """The events in automatic collections, which come sooner or later, and where the test's own begin."""
-        recorder, sizes = self.recorder, self.recorder.trace.memory[device].sizes
-        chancy: set[int] = set()
-        overlaps = False
-        for events in (each.on(device, len(sizes)) for each in self._inner(recorder.collections)):
-            # If something allocated during one, another thread was running, and most frees are that thread's.
-            if any(sizes[index] > 0 for index in events):
-                overlaps = True
-            else:
-                chancy.update(events)
-        self._may_miss_garbage |= overlaps and bool(chancy)
-        return chancy, [each.begin.on(device) for each in self._inner(recorder.full_collections)]
-
-    def _fixture_frees(self, device: str, profile: Profile) -> dict[int, tuple[int, int]]:
-        """By address: the event by which it has surely freed one of `fixture_blocks`, and the size."""
-        blocks, addresses, found = self.fixture_blocks.get(device), profile.log.addresses, {}
-        if not blocks or addresses is None or profile.pairing is None:
-            return {}
-        chancy, certain = self._collections(device)
-        for index in (index for index in profile.pairing.earlier if addresses[index] in blocks):
-            event = postponed(index, certain, profile.end) if index in chancy else index
-            if event < profile.end:
-                found[addresses[index]] = event, blocks[addresses[index]][0]
-        return found
+    def _collections(self, device: str) -> Collections:
+        recorder = self.recorder
+        automatic, asked = (
+            self._on(device, each) for each in (recorder.collections, recorder.full_collections)
+        )
+        return collections_in(recorder.trace.memory[device].sizes, automatic, asked)
 
     def workspaces_made(self, device: str) -> list[int]:
         """Without the few bytes of generator state that a graph's capture makes."""
@@ -358,11 +314,9 @@ class LivePart:
                 behind["workspace"] = self.workspaces_made(device)
                 behind["footprint"] = [index for index in on_card.at_peak() if index in profile.left_out]
             sites[device] = {name: blame(log, each, self.finder) for name, each in behind.items() if each}  # type: ignore[misc]
-            if with_waste and self.fixture_blocks.get(device):
-                freed = self._fixture_frees(device, profile)
-                kept = [
-                    block for address, block in self.fixture_blocks[device].items() if address not in freed
-                ]
+            if with_waste and (blocks := self.fixture_blocks.get(device)):
+                freed = self._collections(device).frees_of(blocks, profile)
+                kept = [block for address, block in blocks.items() if address not in freed]
                 sites[device]["total_peak"] = blame_blocks(kept, self.finder)
             makeup[device] = self._makeup(device, at_peak, with_advice=with_waste)
             packages |= packages_behind(log, {*at_peak, *profile.unreleased}, self.finder)
@@ -374,21 +328,22 @@ class LivePart:
         )
 
     def functions(self, *, with_sites: bool = False) -> Functions:
-        """As if no automatic collection had come, which makes them the same in each run."""
+        collections = {device: self._collections(device) for device in self.profiles()}
         if self._function_profiles is None:
             self._function_profiles = [
-                FunctionProfile(profile.log, lifetimes_of(profile, *self._collections(device)), self.finder)
+                FunctionProfile(profile.log, collections[device].lifetimes(profile), self.finder)
                 for device, profile in self.profiles().items()
             ]
         found = [functions_of(each, self.finder, with_sites=with_sites) for each in self._function_profiles]
         # NCCL frees a collective's tensors from a thread of its own.
-        is_timed = self.recorder.most_nccl_groups or self.recorder.misses_frees or self._may_miss_garbage
+        is_timed = self.recorder.most_nccl_groups or self.recorder.misses_frees
+        is_timed = is_timed or any(each.may_lack_frees for each in collections.values())
         return structs.replace(joined_functions(found), **({"area": None} if is_timed else {}))
 
     def kinds(self, device: str) -> Kinds:
         if device not in self._kinds:
             profile = self.profiles()[device]
-            calls = [each.on(device, profile.end) for each in self._inner(self.recorder.backward_calls)]
+            calls = self._on(device, self.recorder.backward_calls)
             autograd = Autograd([each for each in calls if each], self._has_unused_graph)
             self._kinds[device] = Kinds(profile, self.finder, autograd, self.older_blocks())
         return self._kinds[device]

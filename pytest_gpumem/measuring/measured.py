@@ -200,7 +200,7 @@ def joined_functions(several: Sequence[Functions]) -> Functions:
             if function.peak > was.peak and name in each.sites:
                 sites[name] = each.sites[name]
             sums = (getattr(was, key) + getattr(function, key) for key in _ADDED_UP)
-            by_name[name] = Function(max(was.peak, function.peak), *sums)  # type: ignore[arg-type]
+            by_name[name] = Function(max(was.peak, function.peak), *sums)
     areas = [each.area for each in several if each.area is not None]
     area = sum(areas) if len(areas) == len(several) else None
     return Functions(by_name, sum(each.allocated for each in several), area, sites)

@@ -7,6 +7,7 @@ from traceback import walk_tb
 from typing import Any
 
 from pytest_gpumem import stdlib
+from pytest_gpumem.analysis.definitions import parse
 from pytest_gpumem.analysis.sites import SiteFinder
 from pytest_gpumem.text_files import storable
 from pytest_gpumem.trace import Frame, Stack
@@ -80,9 +81,4 @@ def _is_on(node: ast.stmt, line: int) -> bool:
 @lru_cache(maxsize=4)
 def _nodes(source: str) -> list[ast.AST]:
     """Outer ones come first."""
-    try:
-        with stdlib.catch_warnings():
-            stdlib.simplefilter("ignore")
-            return list(ast.walk(stdlib.compile_source(source, "", "exec", ast.PyCF_ONLY_AST)))
-    except (SyntaxError, ValueError):
-        return []
+    return list(ast.walk(parse(source)))

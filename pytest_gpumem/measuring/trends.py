@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 from pytest_gpumem import stdlib
-from pytest_gpumem.analysis.profile import Profile
+from pytest_gpumem.analysis.profile import Profile, levels_of, lifetimes_of
 from pytest_gpumem.analysis.reserving import replay
 from pytest_gpumem.analysis.sites import Site, SiteFinder
 from pytest_gpumem.capture.recorder import Position
@@ -117,11 +117,7 @@ def _size_of(profile: Profile | None, allocations: list[int], ordinals: list[int
     """Of the same allocations where the runs made as many, and otherwise the line's own peak."""
     if profile is None or profile.pairing is None:
         return 0
-    sizes = profile.log.sizes
     if ordinals is not None:
-        return sum(sizes[allocations[ordinal]] for ordinal in ordinals)
-    frees = ((profile.pairing.freed_at(index), -sizes[index]) for index in allocations)
-    changes = sorted(
-        [*((index, sizes[index]) for index in allocations), *(free for free in frees if free[0] >= 0)]
-    )
-    return max(accumulate((change for _, change in changes), initial=0))
+        return sum(profile.log.sizes[allocations[ordinal]] for ordinal in ordinals)
+    lifetimes = lifetimes_of(profile)
+    return max(levels_of(profile, {index: lifetimes[index] for index in allocations}))

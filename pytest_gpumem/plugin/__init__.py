@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_gpumem.errors import GpumemError
+from pytest_gpumem.errors import GpumemError, about
 from pytest_gpumem.plugin import options
 from pytest_gpumem.plugin.keys import REPORT_ATTRIBUTE, asked_key, gate_failure
 
@@ -93,10 +93,8 @@ class Activation:
             options.check_ini_keys(config)
         options.start_dry_run(config, config.option)  # on a remote worker; elsewhere it has started
         given = [option for option in options.OPTIONS if config.getoption(option.key) is not None]
-        try:
+        with about("the ini key gpumem"):
             in_ini = options.parse_switch(options.ini_value(config, "gpumem"))
-        except GpumemError as error:
-            raise GpumemError(f"the ini key gpumem: {error}") from None
         self._every_test = config.getoption("gpumem") or in_ini or any(each.implies_gpumem for each in given)
         self._has_options = bool((self._every_test or given) and self._read_settings())
 

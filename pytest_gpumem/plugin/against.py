@@ -11,7 +11,7 @@ import pytest
 from msgspec.structs import replace
 
 from pytest_gpumem.capture import randomness
-from pytest_gpumem.errors import GpumemError
+from pytest_gpumem.errors import GpumemError, about, first_few
 from pytest_gpumem.gate.baselines.reading import Origin
 from pytest_gpumem.gate.baselines.store import Baselines, key_of
 from pytest_gpumem.gate.baselines.writing import render
@@ -75,11 +75,9 @@ class AgainstPlugin:
         self._unbuilt: str | None = None
         if has_remote_workers(config):
             raise GpumemError("--gpumem-against can't reach remote workers. Use -n, or committed baselines.")
-        try:
+        with about("--gpumem-against"):
             self._repository = Repository(config.rootpath)
             self._base = self._repository.merge_base(settings.against)
-        except GpumemError as error:
-            raise GpumemError(f"--gpumem-against: {error}") from None
         config.stash[against_key] = self._base.words
         # Workers and the base's run both find it in their environment.
         shared = {randomness.SHARED_SEED: str(secrets.randbits(32))}
@@ -196,12 +194,8 @@ class AgainstPlugin:
                 f"{count} edited since {words}, so compared as a whole and not function by function."
             )
         not_reached = self._functions_not_reached(results)
-        if not_reached:
-            shown = ", ".join(not_reached[:_NAMED_FUNCTIONS])
-            more = (
-                f" and {len(not_reached) - _NAMED_FUNCTIONS} more" if not_reached[_NAMED_FUNCTIONS:] else ""
-            )
-            notes.append(f"Changed but not checked, since no compared test allocated in them: {shown}{more}.")
+        if shown := first_few(not_reached, _NAMED_FUNCTIONS):
+            notes.append(f"Changed but not checked, since no compared test allocated in them: {shown}.")
         return BaselineUpdate(notes, failures=failures, unchecked_functions=not_reached)
 
     def _functions_not_reached(self, results: list[Result]) -> list[str]:

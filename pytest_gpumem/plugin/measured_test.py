@@ -9,7 +9,6 @@ import pytest
 from msgspec import to_builtins
 from msgspec.structs import replace
 
-from pytest_gpumem.analysis.excerpt import excerpt
 from pytest_gpumem.capture import randomness, sharing
 from pytest_gpumem.capture.bindings import calls
 from pytest_gpumem.errors import GpumemError
@@ -270,7 +269,7 @@ class MeasuredTest:
             if settings.html or (settings.json and (settings.operators or failing)):
                 detail = explaining.picture_of(body)
             if settings.traces:
-                traces = kept_traces.pack(excerpt(explaining.finished_trace(body), body.part.profiles()))
+                traces = kept_traces.pack(explaining.finished_trace(body), body.part.profiles())
         result = self._result(judged, detail)
         debug.log_result(result, self.ending, body)
         return {**payload, "result": to_builtins(result), "traces": traces}

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 import pytest
 
-from pytest_gpumem.errors import GpumemError
+from pytest_gpumem.errors import GpumemError, about
 from pytest_gpumem.plugin.compat import written_ini
 
 
@@ -142,12 +142,8 @@ def start_dry_run(config: pytest.Config, parsed: argparse.Namespace) -> None:
         from pytest_gpumem.sizes import parse_size
 
         size = parsed.gpumem_values or ini_value(config, "gpumem_values")
-        try:
+        with about("--gpumem-values" if parsed.gpumem_values else "gpumem_values"):
             budget = None if size is None else parse_size(size)
-        except GpumemError as error:
-            raise GpumemError(
-                f"{'--gpumem-values' if parsed.gpumem_values else 'gpumem_values'}: {error}"
-            ) from None
         dryrun.activate(dryrun.parse_machine(name), budget)
     _simulate_ranks(config, getattr(parsed, "gpumem_world_size", None))
     if not config.pluginmanager.has_plugin("_cov"):  # which pytest-cov registers as it starts
@@ -184,17 +180,13 @@ def _simulate_ranks(config: pytest.Config, given: str | None) -> None:
         return
     from pytest_gpumem.dryrun import active, world
 
-    try:
+    with about("gpumem_world_size" if given is None else "--gpumem-world-size"):
         size = world.parse_size(text)
         machine = active()
         if machine is None and given is not None:
             raise GpumemError("only a dry run can simulate ranks. Add --gpumem-dry-run=h100, or another GPU.")
         if machine is not None and (given is not None or "RANK" not in os.environ):
             world.simulate(machine, size)
-    except GpumemError as error:
-        raise GpumemError(
-            f"{'gpumem_world_size' if given is None else '--gpumem-world-size'}: {error}"
-        ) from None
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import pytest
 
 from pytest_gpumem import dryrun
-from pytest_gpumem.errors import GpumemError
+from pytest_gpumem.errors import GpumemError, about
 from pytest_gpumem.gate.baselines.store import parse_platform
 from pytest_gpumem.gate.budgets import Limits, parse_keywords, parse_tolerance
 from pytest_gpumem.gate.checks import Policy
@@ -43,10 +43,8 @@ class Settings:
         self.values = self._get("values", parse_size)
         self.against = self._get("against", _parse_revision) if every_test else None
         self.unmeasurable = _parse_tests(ini_value(config, "gpumem_unmeasurable"))
-        try:
+        with about("gpumem_ignore"):
             ignore = parse_globs(ini_value(config, "gpumem_ignore"))
-        except GpumemError as error:
-            raise GpumemError(f"gpumem_ignore: {error}") from None
         self.limits = Limits(
             self._get("max-peak", parse_size),
             self._get("max-leak", parse_size),
@@ -71,13 +69,10 @@ class Settings:
     def _get(self, name: str, parse: Callable[[object], _Value]) -> _Value | None:
         option = _BY_NAME[name]
         value, source = self._config.getoption(option.key), option.flag
-        try:
-            if value is None and option.has_ini_key:
-                source = option.key
-                value = ini_value(self._config, option.key)
+        if value is None and option.has_ini_key:
+            value, source = ini_value(self._config, option.key), option.key
+        with about(source):
             return None if value is None else parse(value)
-        except GpumemError as error:
-            raise GpumemError(f"{source}: {error}") from None
 
     def _is_on(self, name: str) -> bool:
         return bool(self._get(name, parse_switch))
@@ -142,12 +137,10 @@ def read_markers(item: pytest.Item) -> Marking:
         # pytest lists a parameter's markers after the function's, though they are closer.
         markers.sort(key=lambda marker: not any(marker is own for own in callspec.marks))
     wanted, keywords = None, {}
-    try:
+    with about(f"the marker on {item.nodeid}"):
         for marker in reversed(markers):
             if len(marker.args) > 1 or not all(isinstance(each, bool) for each in marker.args):
                 raise GpumemError(f"only False goes without a keyword. Write max_peak={marker.args[0]!r}.")
             wanted = all(marker.args)
             keywords.update(parse_keywords(marker.kwargs))
-    except GpumemError as error:
-        raise GpumemError(f"the marker on {item.nodeid}: {error}") from None
     return Marking(wanted, keywords)

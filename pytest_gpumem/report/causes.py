@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from pytest_gpumem.gate.results import Result, Run, Violation
+from pytest_gpumem.gate.results import Problem, Result, Run, Violation
 from pytest_gpumem.gate.violations import Cause, cause_of
 from pytest_gpumem.measuring.measured import OF_A_FUNCTION
 from pytest_gpumem.sizes import format_size
 
+URGENT = {"out-of-memory": "ran out of memory", "growing": "failed a check of growth"}
 TOLD_IN_FULL = 3
 """Tests of a group that get the whole explanation."""
 
@@ -23,10 +24,9 @@ class Group:
     @property
     def headline(self) -> str:
         """As "200 tests grew by 2.0 MiB at lib.py:11"."""
-        cause, count, fixture = self.cause, len(self.results), self.violations[0].fixture
+        cause, tests, fixture = self.cause, count_of(self.results), self.violations[0].fixture
         excesses = sorted(map(excess_of, self.violations))
         by = " to ".join(dict.fromkeys(map(format_size, (excesses[0], excesses[-1]))))
-        tests = "1 test" if count == 1 else f"{count:,} tests"
         if self.is_over_budget:
             return f"{tests} went over budget by {by}{where(cause)}"
         if fixture is not None:
@@ -45,6 +45,10 @@ class Group:
         """The line's text, if the headline names one."""
         line = self.cause.line
         return line.source if line and not (self.cause.has_grown and line.before is None) else ""
+
+
+def count_of(tests: list[Result]) -> str:
+    return "1 test" if len(tests) == 1 else f"{len(tests):,} tests"
 
 
 def where(cause: Cause) -> str:
@@ -84,6 +88,17 @@ def groups_of(run: Run) -> list[Group]:
     return sorted(
         groups.values(), key=lambda each: (-len(each.results), -max(map(excess_of, each.violations)))
     )
+
+
+def problems_by_cause(run: Run) -> list[tuple[Problem, list[Result]]]:
+    """Each is that of the first of its tests. Running out of memory comes first, then the most tests."""
+    alike: dict[tuple[str, str], tuple[Problem, dict[int, Result]]] = {}
+    for result in run.tests:
+        for problem in result.problems:
+            what = problem.place or ("" if problem.status in URGENT else problem.text)
+            alike.setdefault((problem.status, what), (problem, {}))[1][id(result)] = result
+    found = [(problem, list(results.values())) for problem, results in alike.values()]
+    return sorted(found, key=lambda each: (each[0].status != "out-of-memory", -len(each[1])))
 
 
 class ReportedCauses:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from textwrap import TextWrapper
 
+from pytest_gpumem.errors import first_few
 from pytest_gpumem.gate.budgets import parse_tolerance
 from pytest_gpumem.gate.results import Problem, Result, Violation
 from pytest_gpumem.gate.violations import cause_of
@@ -35,9 +36,8 @@ def failure_text(result: Result, findings: Sequence[Violation | Problem], comman
     for first, *others in _alike(result, violations):
         lines += [*violation_lines(result, first), ""]
         if others:
-            sizes = [f"{_owner(each)} ({format_size(each.actual)})" for each in others[:_SHOWN_OTHERS]]
-            more = f" and {len(others) - len(sizes)} more" if len(others) > len(sizes) else ""
-            lines += [*_WRAPPER.wrap(f"Likewise in {', '.join(sizes)}{more}."), ""]
+            sizes = [f"{_owner(each)} ({format_size(each.actual)})" for each in others]
+            lines += [*_WRAPPER.wrap(f"Likewise in {first_few(sizes, _SHOWN_OTHERS)}."), ""]
     if any(violation.figure == "unreleased" for violation in violations):
         lines += [line for holder in result.holders for line in _holder(holder)]
     for problem in problems:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_gpumem.gate.results import Result, Run
-from pytest_gpumem.report.causes import groups_of
+from pytest_gpumem.report.causes import groups_of, problems_by_cause
 from pytest_gpumem.report.failure import problem_text, violation_lines
 
 _MOST = 10  # of a level, that GitHub shows for a step
@@ -33,13 +33,9 @@ def annotations(run: Run, root: Path, workspace: Path) -> list[str]:
 
 
 def _causes(run: Run) -> Iterator[tuple[str | None, str, list[Result], str]]:
-    by_place: dict[str, tuple[str, list[Result]]] = {}
-    for result in run.tests:
-        for problem in result.problems:
-            if problem.place:
-                by_place.setdefault(problem.place, (problem_text(problem), []))[1].append(result)
-    for place, (text, results) in by_place.items():
-        yield place, f"gpumem: {results[0].status}", results, text
+    for problem, results in problems_by_cause(run):
+        if problem.place:
+            yield problem.place, f"gpumem: {results[0].status}", results, problem_text(problem)
     for group in groups_of(run):
         text = "\n".join(violation_lines(group.results[0], group.violations[0]))
         yield group.cause.place, f"gpumem: {group.headline}", group.results, text

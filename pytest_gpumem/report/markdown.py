@@ -6,7 +6,7 @@ from shlex import quote
 
 from pytest_gpumem.gate.results import Result, Run
 from pytest_gpumem.report import overview
-from pytest_gpumem.report.causes import Group, groups_of
+from pytest_gpumem.report.causes import Group, count_of, groups_of, problems_by_cause
 from pytest_gpumem.report.failure import failure_text, problem_headline
 from pytest_gpumem.report.trace_text import printable
 
@@ -24,7 +24,9 @@ def markdown_text(run: Run, top: int, next_step: str | None = None) -> str:
     command = None if run.against else "pytest-gpumem accept REPORT.json"
     head = ["### gpumem\n", _text(overview.conclusion(run, next_step)[:1000]) + "\n"]
     causes = [_cause(group, command) for group in groups_of(run)]
-    causes += [_problem(results, command) for results in _by_problem(run)]
+    for problem, tests in problems_by_cause(run):
+        if tests := [each for each in tests if not each.violations]:  # the others have a section by now
+            causes.append(_section(f"{count_of(tests)}: {problem_headline(problem)}", tests, command))
     table = [_row(list(overview.HEADERS)), _row([":--", *["--:"] * 5, ":--"])] if results else []
     table += map(_table_row, results)
     tail = [f"\nAnd {hidden:,} more.\n" if hidden and results else ""]
@@ -51,18 +53,6 @@ def _table_row(result: Result) -> str:
 
 def _cause(group: Group, command: str | None) -> str:
     return _section(group.headline, group.results, command and f"{command} --cause={quote(group.cause.name)}")
-
-
-def _by_problem(run: Run) -> list[list[Result]]:
-    alike: dict[object, list[Result]] = {}
-    for result in (result for result in run.tests if result.problems and not result.violations):
-        alike.setdefault(tuple(each.place or each.text for each in result.problems), []).append(result)
-    return list(alike.values())
-
-
-def _problem(results: list[Result], command: str | None) -> str:
-    tests = "1 test" if len(results) == 1 else f"{len(results):,} tests"
-    return _section(f"{tests}: {problem_headline(results[0].problems[0])}", results, command)
 
 
 def _section(headline: str, results: list[Result], command: str | None) -> str:

@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec import convert, structs, to_builtins
 
-from pytest_gpumem.analysis.activity import gpu_time
 from pytest_gpumem.analysis.breakdown import Grouping, break_down, change, changes, groupings, parts
+from pytest_gpumem.analysis.calltree import gpu_time
 from pytest_gpumem.analysis.figures import Figures, in_order, trace_notes
 from pytest_gpumem.analysis.makeup import Makeup, advice_lines, kinds_text
 from pytest_gpumem.analysis.profile import profile_log

@@ -3,8 +3,7 @@
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from pytest_gpumem.analysis.operator_totals import NO_OPERATOR, OperatorRow
-from pytest_gpumem.analysis.operators import MemoryEvent, SizeBand
+from pytest_gpumem.analysis.operators import NO_OPERATOR, MemoryEvent, OperatorRow, SizeBand
 from pytest_gpumem.report.trace_text import format_count, section, table, top_rows
 from pytest_gpumem.sizes import UNITS, format_size
 

@@ -14,7 +14,7 @@ from importlib.metadata import distributions
 from pathlib import Path, PurePosixPath
 from shlex import quote
 
-from pytest_gpumem.errors import GpumemError
+from pytest_gpumem.errors import GpumemError, first_few
 from pytest_gpumem.revisions import redirect
 from pytest_gpumem.revisions.checkout import Checkout
 from pytest_gpumem.revisions.redirect import Layout, is_inside
@@ -93,9 +93,8 @@ def verify(checkout: Checkout, layout: Layout, words: str) -> str | None:
     changed = sorted(path for path in checkout.changed if path.endswith(_COMPILED_SOURCES))
     if not (compiled and changed):
         return None
-    more = f" and {len(changed) - 1} more" if len(changed) > 1 else ""
     return (
-        f"The change to {changed[0]}{more} is not compared: each side ran today's build of {min(compiled)}."
+        f"The change to {first_few(changed)} is not compared: each side ran today's build of {min(compiled)}."
     )
 
 

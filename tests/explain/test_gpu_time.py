@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_gpumem.analysis.activity import gpu_time
+from pytest_gpumem.analysis.calltree import gpu_time
 from pytest_gpumem.trace import Activity, Trace
 
 

@@ -4,8 +4,13 @@ import pytest
 from hypothesis import given, settings
 from small_traces import DEVICE, linear_then_relu, log_of, nested_operators, operator, random_logs
 
-from pytest_gpumem.analysis.operator_totals import NO_OPERATOR
-from pytest_gpumem.analysis.operators import has_operators, memory_events, operator_table, size_spread
+from pytest_gpumem.analysis.operators import (
+    NO_OPERATOR,
+    has_operators,
+    memory_events,
+    operator_table,
+    size_spread,
+)
 from pytest_gpumem.errors import GpumemError
 from pytest_gpumem.trace import Reservation, Span, Trace
 

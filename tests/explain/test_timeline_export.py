@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from small_traces import DEVICE, linear_then_relu, log_of, operator, random_logs
 
-from pytest_gpumem.analysis.activity import gpu_time
+from pytest_gpumem.analysis.calltree import gpu_time
 from pytest_gpumem.analysis.operators import memory_events, operator_table
 from pytest_gpumem.analysis.profile import profile_trace
 from pytest_gpumem.readers import read_trace

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from trace_samples import chrome, entry, every_format, memory, run_metadata, segment, snapshot, training_step
 
-from pytest_gpumem.readers import files
+from pytest_gpumem import readers
 
 FORMATS = every_format()
 GZIPPED = gzip.compress(training_step())
@@ -99,7 +99,7 @@ def test_paths_with_no_trace(command, tmp_path):
 
 
 def test_the_size_limit(command, monkeypatch):
-    monkeypatch.setattr(files, "MAX_BYTES", 1024)
+    monkeypatch.setattr(readers, "MAX_BYTES", 1024)
     assert "larger than 1.00 KiB" in command("show", training_step()).err
     assert "expands to more than 1.00 KiB" in command("show", GZIPPED).err
 

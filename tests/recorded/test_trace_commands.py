@@ -6,7 +6,7 @@ import pytest
 from trace_samples import MIB, chrome, entry, freed, memory, segment, snapshot, span, training_step
 
 import pytest_gpumem
-from pytest_gpumem.readers import files
+from pytest_gpumem import readers
 
 STEP = training_step()
 HOST_ONLY = chrome(memory(1, 8, 1, kind=0), span("kernel", "k", 0, 1))
@@ -213,7 +213,7 @@ def test_text_from_a_file_cannot_drive_the_terminal(command, tmp_path):
     ("is_terminal", "chunk", "shown"), [(True, 512, True), (False, 512, False), (True, MIB, False)]
 )
 def test_only_a_long_read_on_a_terminal_shows_progress(command, monkeypatch, is_terminal, chunk, shown):
-    monkeypatch.setattr(files, "CHUNK_BYTES", chunk)
+    monkeypatch.setattr(readers, "CHUNK_BYTES", chunk)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
     outcome = command("show", STEP, "--json")
     assert outcome.json["source"] == "kineto"

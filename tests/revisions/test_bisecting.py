@@ -31,7 +31,7 @@ def history(make_clone, monkeypatch, capsys):
     plan = Plan(
         rootdir=str(clone.path), folder="", folder_is_on_path=True, tests=["t.py::a", "t.py::b"], **empty
     )
-    monkeypatch.setattr("pytest_gpumem.cli.revisions.collect_plan", lambda *_, **__: plan)
+    monkeypatch.setattr("pytest_gpumem.cli.bisecting.collect_plan", lambda *_, **__: plan)
     monkeypatch.setattr(running.Runner, "measure", measure)
     monkeypatch.chdir(clone.path)
     clone.add = lambda **figures: clone.commit({name: json.dumps(each) for name, each in figures.items()})

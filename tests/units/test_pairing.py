@@ -3,8 +3,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_gpumem.analysis.excerpt import excerpt
 from pytest_gpumem.analysis.profile import NEVER, Window, pair, profile_log, profile_trace
+from pytest_gpumem.report.kept_traces import excerpt
 from pytest_gpumem.trace import MemoryLog, Trace
 
 

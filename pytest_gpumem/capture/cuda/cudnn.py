@@ -72,7 +72,7 @@ class Benchmarks:
 
     def new_scratch(self, device: str, log: DeviceLog) -> list[int]:
         """Scratch is freed with nothing but other scratch in between. A plan may need none."""
-        sizes, addresses, stack_of = log.log.sizes, log.log.addresses or (), log.stacks.as_recorded
+        sizes, addresses, stack_of = log.log.sizes, log.log.addresses or (), log.stack_as_recorded
         begin, end = self._searched.get(device, 0), len(sizes)
         self._searched[device] = end
 

@@ -1,19 +1,18 @@
 """Turn one device's history entries into its log, checked against the allocator's counters."""
 
 from array import array
-from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cache, partial
 from itertools import accumulate, compress, count, islice
 from operator import itemgetter
-from typing import Any, overload
+from typing import Any
 
 from pytest_gpumem import stdlib
+from pytest_gpumem.capture.compiling import origin_of
 from pytest_gpumem.capture.cuda.allocator import Totals
 from pytest_gpumem.capture.cuda.history import Entry, Stats
-from pytest_gpumem.capture.origins import origin_of
 from pytest_gpumem.capture.recorder import EventRange
 from pytest_gpumem.trace import (
     POOL_SIGNS,
@@ -34,97 +33,68 @@ _SMALLEST_DROPOUT_STATE = 1 << 17
 _STAND_IN_ADDRESS, _STAND_IN_POOL = 1, (1 << 63) - 1
 _RawFrames = list[dict[str, Any]]
 _NATIVE = (".c", ".cc", ".cpp", ".cu", ".h", "??")
-_DEEPEST_NESTING = 8
+_SIGNS = {"alloc": 1, "free_requested": -1}
 _NO_POOL = (0, 0)
 _OUTERMOST = ("<module>", "_run_module_as_main", "_bootstrap")
 _file_of, _fields_of = itemgetter("filename"), itemgetter("filename", "line", "name")
 _as_frame: Callable[[Any], Frame] = partial(tuple.__new__, Frame)
 
 
-class LazyStacks(Sequence[Stack]):
-    """A log's stacks, converted only when someone asks: a budget that holds needs none."""
+class Stacks:
+    """Turns torch's frames, which take far more room, into stacks that equal allocations share."""
 
     def __init__(
         self, device: str, backward_calls: list[tuple[EventRange, Stack]], is_users: Callable[[str], bool]
     ) -> None:
-        self._device = device
-        self._backward_calls = backward_calls
-        self._is_users = is_users
-        self._items: list[_RawFrames | Stack] = []
-        self._converted = 0
-        # The frames are kept so that their ids can't be reused.
-        self._by_frame_ids: dict[tuple[int, ...], tuple[Stack, _RawFrames]] = {}
+        self._device, self._backward_calls, self._is_users = device, backward_calls, is_users
         self._interned: dict[Stack, Stack] = {}
         self._whole: set[int] = set()
         """The ids of the stacks that reach back to the test, or to the start of a thread of the user's."""
-        self._waiting: Stack = ()
-        """The frames of the backward calls around the events in `_alike`, innermost first."""
-        self._alike = range(0)
-        self._joined: dict[int, Stack] = {}
+        self._as_recorded: dict[int, Stack] = {}
+        """By the id of a stack that was given the frames of backward's callers."""
 
-    def extend(self, frames: Sequence[_RawFrames | Stack]) -> None:
-        self._items += frames
+    def of_events(self, frames: list[_RawFrames], first: int) -> list[Stack]:
+        """`first` is the index of the first in the log."""
+        known: dict[tuple[int, ...], Stack] = {(): ()}
+        stacks = []
+        for each in frames:
+            key = tuple(map(id, each)) if each else ()  # within a snapshot, equal frames are one object
+            if key not in known:
+                known[key] = self.convert(each)
+            stacks.append(known[key])
+        # Autograd's threads lack the frames of the calls that wait for them. Inner calls come first.
+        for call, waiting in reversed(self._backward_calls):
+            events = call.on(self._device, first + len(stacks))
+            inside = slice(max(0, events.start - first), max(0, events.stop - first))
+            distinct = dict(zip(map(id, stacks[inside]), stacks[inside], strict=True))
+            joined = {key: self._joined(stack, waiting) for key, stack in distinct.items()}
+            stacks[inside] = map(joined.__getitem__, map(id, stacks[inside]))
+        return stacks
 
-    def compact(self) -> None:
-        """Drop torch's frames, which take far more room."""
-        self._items[self._converted :] = map(self.convert, self._items[self._converted :])
-        self._converted = len(self._items)
-        self._by_frame_ids.clear()
-
-    def __len__(self) -> int:
-        return len(self._items)
-
-    @overload
-    def __getitem__(self, index: int) -> Stack: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[Stack]: ...
-    def __getitem__(self, index: int | slice) -> Stack | Sequence[Stack]:
-        if isinstance(index, slice):
-            return [self[one] for one in range(len(self))[index]]
-        stack = self._items[index]
-        if not isinstance(stack, tuple):
-            stack = self._items[index] = self.convert(stack)
-        if not self._backward_calls or id(stack) in self._whole:
+    def _joined(self, stack: Stack, waiting: Stack) -> Stack:
+        if id(stack) in self._whole:
             return stack
-        if index not in self._alike:
-            self._find_backward_calls(index)
-        if id(stack) not in self._joined:
-            self._joined[id(stack)] = stack + self._waiting
-        return self._joined[id(stack)]
+        joined = self._interned.setdefault(stack + waiting, stack + waiting)
+        self._as_recorded[id(joined)] = self.as_recorded(stack)
+        return joined
 
-    def as_recorded(self, index: int) -> Stack:
+    def as_recorded(self, stack: Stack) -> Stack:
         """With only the frames of the thread that allocated."""
-        return self.convert(self._items[index])
+        return self._as_recorded.get(id(stack), stack)
 
-    def convert(self, frames: _RawFrames | Stack) -> Stack:
-        if isinstance(frames, tuple):
-            return frames
-        key = tuple(map(id, frames))
-        if (known := self._by_frame_ids.get(key)) is None:
-            # There are dozens of frames, so no step here runs Python for each.
-            python = compress(frames, map(_is_python, map(_file_of, frames)))
-            stack = tuple(map(_as_frame, map(_fields_of, python)))
-            if (interned := self._interned.get(stack)) is None:
-                has_generated = any(map(is_generated, map(_file_of, frames)))
-                interned = self._interned[stack] = _with_origin(stack) if has_generated else stack
-                if self._is_whole(interned):
-                    self._whole.add(id(interned))
-            known = self._by_frame_ids[key] = interned, frames
-        return known[0]
-
-    def _is_whole(self, stack: Stack) -> bool:
-        has_start = stack and (stack[-1].function in _OUTERMOST or RUNS_A_TEST in map(itemgetter(2), stack))
-        return bool(has_start) and any(map(self._is_users, map(itemgetter(0), stack)))
-
-    def _find_backward_calls(self, index: int) -> None:
-        """Autograd's threads lack the frames of the calls that wait for them."""
-        calls = self._backward_calls
-        begun = bisect_right(calls, index, key=lambda call: call[0].begin.on(self._device))
-        near = calls[max(0, begun - _DEEPEST_NESTING) : begun + 1]
-        ranges = [(each.on(self._device, len(self)), stack) for each, stack in reversed(near)]
-        self._waiting = tuple(frame for events, stack in ranges if index in events for frame in stack)
-        edges = [edge for events, _ in ranges for edge in (events.start, events.stop) if edge > index]
-        self._alike, self._joined = range(index, min([*edges, len(self)])), {}
+    def convert(self, frames: _RawFrames) -> Stack:
+        # There are dozens of frames, so no step here runs Python for each.
+        python = compress(frames, map(_is_python, map(_file_of, frames)))
+        stack = tuple(map(_as_frame, map(_fields_of, python)))
+        if (interned := self._interned.get(stack)) is None:
+            files = set(map(_file_of, frames))
+            interned = self._interned[stack] = _with_origin(stack) if any(map(is_generated, files)) else stack
+            has_start = stack and (
+                stack[-1].function in _OUTERMOST or RUNS_A_TEST in map(itemgetter(2), stack)
+            )
+            if has_start and any(map(self._is_users, map(itemgetter(0), interned))):
+                self._whole.add(id(interned))
+        return interned
 
 
 def _with_origin(stack: Stack) -> Stack:
@@ -141,7 +111,7 @@ def _is_python(file: str) -> bool:
 
 
 class DeviceLog:
-    def __init__(self, stats: Stats, totals: Totals, stacks: LazyStacks) -> None:
+    def __init__(self, stats: Stats, totals: Totals, stacks: Stacks) -> None:
         self._at_start = self._logged = totals
         self._sizes, self._addresses, self._times = array("q"), array("Q"), array("d")
         self._streams = array("Q")
@@ -150,12 +120,13 @@ class DeviceLog:
         self._level, self._reserved = (
             stats[f"{name}_bytes"]["all"]["current"] for name in ("requested", "reserved")
         )
-        self.stacks = stacks
+        self._converter = stacks
+        self.stacks: list[Stack] = []
         self.log = MemoryLog(
             self._sizes,
             self._addresses,
             self._times,
-            stacks,
+            self.stacks,
             streams=self._streams,
             start=self._level,
             levels=self._levels,
@@ -182,18 +153,18 @@ class DeviceLog:
     def append(self, entries: list[Entry], totals: Totals, overlaps: bool) -> bool:
         """Log the entries that the counters say are new. False if the two disagree."""
         events: list[Entry] = []
+        sizes: list[int] = []
         others: list[tuple[int, Entry]] = []
         for entry in entries:
-            action = entry["action"]
-            if action == "alloc" or action == "free_requested":
+            if sign := _SIGNS.get(entry["action"]):
                 events.append(entry)
-            elif action != "free_completed":
+                sizes.append(sign * entry["size"])
+            elif entry["action"] != "free_completed":
                 others.append((len(events), entry))
         old = len(events) - (totals.events - self._logged.events)
         if not 0 <= old <= (min(len(events), self._logged.events) if overlaps else 0):
             return False
-        del events[:old]
-        sizes = [event["size"] if event["action"] == "alloc" else -event["size"] for event in events]
+        del events[:old], sizes[:old]
         allocated = [size for size in sizes if size > 0]
         logged = self._logged
         counted = totals.allocations - logged.allocations, totals.requested - logged.requested
@@ -215,21 +186,24 @@ class DeviceLog:
             done = until
 
     def _append_events(self, events: list[Entry], sizes: list[int]) -> None:
-        frames = [e.get("frames", ()) if size > 0 else () for e, size in zip(events, sizes, strict=True)]
+        frames, pool_ids = [], []
+        # One pass, since the entries are too many for the processor's cache.
+        for event, size in zip(events, sizes, strict=True):
+            frames.append(event.get("frames", []) if size > 0 else [])
+            pool_ids.append(event.get("pool_id", _NO_POOL))
+            self._addresses.append(event["addr"])
+            self._streams.append(event["stream"])
+            self._times.append(event["time_us"])
         for index in compress(count(), map(_SMALLEST_DROPOUT_STATE.__le__, sizes)):
             if any(frame["filename"].endswith(_RNN_FILES) for frame in frames[index][:_RNN_DEPTH]):
                 self.by_rnn.append(len(self._sizes) + index)
-        self._streams.extend([event["stream"] for event in events])
-        pool_ids = [event.get("pool_id", _NO_POOL) for event in events]
+        self.stacks += self._converter.of_events(frames, len(self._sizes))
         if pool_ids.count(_NO_POOL) < len(events):  # a graph's, or a MemPool
             pools = enumerate(map(pool_number, pool_ids), len(self._sizes))
             self.log.graph_pools.update((index, pool) for index, pool in pools if pool)
         self._sizes.extend(sizes)
         self._levels.extend(islice(accumulate(sizes, initial=self._level), 1, None))
         self._level += sum(sizes)
-        self._addresses.extend([event["addr"] for event in events])
-        self._times.extend([event["time_us"] for event in events])
-        self.stacks.extend(frames)
 
     def _append_stand_in(self, size: int, stack: Stack) -> None:
         """It leaves the device's own level as it is."""
@@ -255,9 +229,12 @@ class DeviceLog:
                 self._reserved += reservation.size
                 self._reserved_levels.append(self._reserved)
         elif entry["action"] == "oom":
-            failure = OutOfMemory(position, entry["size"], self.stacks.convert(entry.get("frames", ())))
+            failure = OutOfMemory(position, entry["size"], self._converter.convert(entry.get("frames", [])))
             if failure not in self.log.out_of_memory:
                 self.log.out_of_memory.append(failure)
+
+    def stack_as_recorded(self, allocation: int) -> Stack:
+        return self._converter.as_recorded(self.stacks[allocation])
 
     def take_survivors_sized(self, sizes: Collection[int]) -> list[int]:
         """The live allocations with one of these sizes that no earlier call has returned."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import takewhile
 from typing import Any
 
 from pytest_gpumem import stdlib
@@ -9,7 +10,7 @@ from pytest_gpumem.capture import compiling
 from pytest_gpumem.capture.bindings import calls, hide_from_compiler
 from pytest_gpumem.capture.cuda import collectives, cudnn, workspaces
 from pytest_gpumem.capture.cuda.allocator import lock, the_allocator
-from pytest_gpumem.capture.cuda.device_log import DeviceLog, LazyStacks
+from pytest_gpumem.capture.cuda.device_log import DeviceLog, Stacks
 from pytest_gpumem.capture.cuda.graphs import NEVER_SEEN
 from pytest_gpumem.capture.cuda.history import Entry
 from pytest_gpumem.capture.cuda.lasting_scratch import LastingScratch
@@ -51,6 +52,7 @@ class CudaRecorder(Recorder):
         self._logs: dict[str, DeviceLog] = {}
         """In order of index. Empty until CUDA starts."""
         self._backward_calls: list[tuple[EventRange, Stack]] = []
+        """Those whose events may not have been read yet, each with its callers."""
         self._lasting = LastingScratch(self, self._logs, self._read_history)
         self._capture_starts: list[EventRange] = []
         self._restorations: list[EventRange] = []
@@ -102,7 +104,7 @@ class CudaRecorder(Recorder):
         logs = {}
         for device in devices:
             name = f"cuda:{device}"
-            stacks = LazyStacks(name, self._backward_calls, self.options.is_users)
+            stacks = Stacks(name, self._backward_calls, self.options.is_users)
             logs[name] = DeviceLog(stats[device], allocator.totals(device, stats[device]), stacks)
             self.trace.memory[name] = logs[name].log
         self._logs.update(logs)
@@ -132,6 +134,7 @@ class CudaRecorder(Recorder):
         if self.unmeasured_reason or not self._logs:
             return []
         allocator = self._allocator
+        ended = sum(1 for _ in takewhile(lambda call: call[0].end, self._backward_calls))
         fetched = allocator.history.fetch(len(self._logs), clear=clear)
         for device, log in enumerate(self._logs.values()):
             totals = fetched and allocator.totals(device, fetched.stats[device])
@@ -139,6 +142,7 @@ class CudaRecorder(Recorder):
             entries = fetched.entries[device] if fetched else []
             if not (fetched and totals and log.append(entries, totals, fetched.overlaps)):
                 self.unmeasured_reason = _INTERRUPTED
+        del self._backward_calls[:ended]
         return fetched.entries if fetched and not self.unmeasured_reason else []
 
     def on_poll(self) -> None:
@@ -153,8 +157,6 @@ class CudaRecorder(Recorder):
             self._read_history(clear=True)
         except TORCH_ERRORS as error:
             self.unmeasured_reason = unusable_torch(error)
-        for log in logs:
-            log.stacks.compact()
 
     def look_for_workspaces(self) -> bool:
         return self._lasting.look_at_table()
@@ -178,7 +180,7 @@ class CudaRecorder(Recorder):
         self._restorations.clear()
 
     def _is_another_threads(self, device: str, allocation: int) -> bool:
-        stack = self._logs[device].stacks.as_recorded(allocation)
+        stack = self._logs[device].stack_as_recorded(allocation)
         is_ours = any(frame.file == compiling.__file__ for frame in stack)
         return not is_ours and any(self.options.is_users(frame.file) for frame in stack)
 

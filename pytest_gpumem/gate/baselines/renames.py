@@ -5,12 +5,14 @@ A match is plain when it is the only one from both sides. Parameters must keep t
 
 import ast
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
 from pathlib import Path
 from typing import TypeVar
+
+from pytest_gpumem import stdlib
+from pytest_gpumem.analysis.definitions import parse
 
 ROOTDIR = "<rootdir>"
 """What stands for the rootdir in a parameter's id."""
@@ -172,13 +174,8 @@ def definitions(file: Path) -> dict[str, _Definition]:
             elif not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.expr):
                 yield from inside(child, prefix)
 
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            module = ast.parse(file.read_bytes())
-    except (OSError, SyntaxError, ValueError):  # not Python
-        return {}
-    return {"": module, **dict(inside(module, ""))}
+    module = parse("".join(stdlib.source_lines(str(file))))
+    return {"": module, **dict(inside(module, ""))} if module.body else {}
 
 
 def nesting(name: str) -> list[str]:

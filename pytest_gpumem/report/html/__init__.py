@@ -11,9 +11,9 @@ from msgspec.structs import asdict
 from pytest_gpumem.analysis.detail import FOR_A_TRACE, describe
 from pytest_gpumem.analysis.profile import profile_trace
 from pytest_gpumem.analysis.sites import SiteFinder
-from pytest_gpumem.gate.results import Run
-from pytest_gpumem.report.html.causes import causes_of, failed_otherwise
-from pytest_gpumem.report.html.rows import packed, rows_of
+from pytest_gpumem.gate.results import Problem, Run
+from pytest_gpumem.report.causes import URGENT, Group, count_of, groups_of, problems_by_cause
+from pytest_gpumem.report.html.rows import Row, packed, places_of, rows_of
 from pytest_gpumem.text_files import encodable
 from pytest_gpumem.trace import Trace
 
@@ -92,3 +92,42 @@ def _asset(name: str) -> str:
 
 def _digest(source: str) -> str:
     return f"'sha256-{b64encode(sha256(source.encode()).digest()).decode()}'"
+
+
+# What the top of the page says went wrong.
+
+
+def causes_of(run: Run) -> list[Row]:
+    """In the order of their statuses. Each has the places of its tests in the run."""
+    places = places_of(run)
+    first: list[Row] = []
+    last: list[Row] = []
+    for problem, tests in problems_by_cause(run):
+        row = _problem_cause(problem, count_of(tests)) | {"tests": [places[id(test)] for test in tests]}
+        (first if problem.status in URGENT else last).append(row)
+    return [*first, *(_limit_cause(group, places) for group in groups_of(run)), *last]
+
+
+def _limit_cause(group: Group, places: dict[int, int]) -> Row:
+    site = group.cause.site.site if group.cause.site else None
+    holders = (each.path for test in group.results for each in test.holders if each.site == site)
+    return {
+        "headline": group.headline,
+        "source": group.source,
+        "holder": next(filter(None, holders), None),
+        "tests": [places[id(test)] for test in group.results],
+    }
+
+
+def _problem_cause(problem: Problem, count: str) -> Row:
+    headline = f"{count}: " + problem.text.partition("\n")[0]
+    if problem.status in URGENT:
+        headline = f"{count} {URGENT[problem.status]}{f' at {problem.place}' if problem.place else ''}"
+    sources = {f"{site.path}:{at.line}": at.source for site in problem.sites for at in site.lines}
+    return {"headline": headline, "source": sources.get(problem.place or "", "")}
+
+
+def failed_otherwise(run: Run) -> list[str]:
+    """The node ids of the tests that failed, and not by the gate."""
+    failed = (test for test in run.tests if test.outcome == "failed")
+    return list(dict.fromkeys(test.nodeid for test in failed if not (test.violations or test.problems)))
