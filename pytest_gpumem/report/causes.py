@@ -46,6 +46,13 @@ class Group:
         line = self.cause.line
         return line.source if line and not (self.cause.has_grown and line.before is None) else ""
 
+    @property
+    def holder(self) -> str | None:
+        """What keeps the memory, for a leak."""
+        site = self.cause.site.site if self.cause.site else None
+        paths = (each.path for test in self.results for each in test.holders if each.site == site)
+        return next(filter(None, paths), None)
+
 
 def count_of(tests: list[Result]) -> str:
     return "1 test" if len(tests) == 1 else f"{len(tests):,} tests"

@@ -68,6 +68,7 @@ def _causes(run: Run, width: int) -> list[Line]:
         if group.source:
             first, *rest = _wrap(f"    {group.source}", width - len(" ..."))
             lines.append(Line(f"{first} ..." if rest else first))
+        lines += map(Line, _wrap(f"    held by {group.holder}", width) if group.holder else ())
     if len(groups) > _SHOWN_CAUSES:
         lines.append(Line(f"... and {len(groups) - _SHOWN_CAUSES:,} more causes"))
     return lines

@@ -237,3 +237,12 @@ def test_another_card_is_named_in_the_header_and_the_failure(cuda):
     for text in (header, failure):
         assert re.search(r"recorded on NVIDIA L4, and this is NVIDIA .* pass --gpumem-platform=\S+", text)
     assert "a world size of 8, not 1" in failure
+
+
+def test_the_summary_says_what_holds_a_leak(best):
+    source = "kept = []\ndef test_it(): {}(block(MIB))"
+    best.write(source.format("len"))
+    best.gate("--gpumem-update")
+    best.write(source.format("kept.append"))
+    summary = best.gate().words.rpartition("1 test left 1.00 MiB more unreleased")[2]
+    assert re.match(r"[^=]+ def block.* held by .*kept\[0\] 1 regressed", summary), summary

@@ -306,6 +306,22 @@ def test_of_the_functions_that_grew_the_edited_one_is_named(best, clone):
     assert [site["site"] for site in violation["sites"]] == ["model.py::step", "model.py::table"]
 
 
+def test_an_edit_that_keeps_another_functions_memory_alive_is_named(best, clone):
+    result = """
+        import model
+        class Result:
+            def __init__(self, scores):
+                self.scores, self.mask = scores, model.torch.ones(1 << 18, device=scores.device, dtype=bool)
+                {}
+        def predict(): return Result(model.block(4))
+    """
+    test = "import result\ndef test_it():\n    for _ in range(3): result.predict()"
+    clone.commit({"tests/test_model.py": test, "src/result.py": result.format("pass")})
+    clone.write({"src/result.py": result.format("self.cycle = self")})
+    (violation,) = best.run("--gpumem-against=HEAD").expect(failed=1).tests["test_it"]["violations"]
+    assert violation["function"] == "result.py::Result.__init__"
+
+
 def test_a_test_that_is_edited_to_call_more_is_compared_as_a_whole(best, clone):
     test = "import model\ndef test_it(): model.block(8); model.table(){}"
     clone.commit({"tests/test_model.py": test.format("")})

@@ -109,12 +109,10 @@ def causes_of(run: Run) -> list[Row]:
 
 
 def _limit_cause(group: Group, places: dict[int, int]) -> Row:
-    site = group.cause.site.site if group.cause.site else None
-    holders = (each.path for test in group.results for each in test.holders if each.site == site)
     return {
         "headline": group.headline,
         "source": group.source,
-        "holder": next(filter(None, holders), None),
+        "holder": group.holder,
         "tests": [places[id(test)] for test in group.results],
     }
 
