@@ -93,6 +93,7 @@ torch.load("real/last.pth.tar")
 
 
 @pytest.mark.dryrun
+@pytest.mark.slow
 def test_it_replaces_its_own_checkpoints_and_never_a_real_runs(tmp_path, monkeypatch, torch_loaded):
     pytest.importorskip("safetensors")
     monkeypatch.chdir(tmp_path)

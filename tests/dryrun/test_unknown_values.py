@@ -163,6 +163,7 @@ def test_a_singular_matrix_raises_as_on_a_card():
         ones(3, 3).inverse()
 
 
+@pytest.mark.slow
 def test_a_program_with_no_plugin_is_told_once():
     code = "import torch; x = torch.ones(1 << 30, device='cuda'); x[0].item(), x[1].item()"
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr

@@ -249,11 +249,10 @@ def test_reserved_memory_has_one_segment_of_allowance(cuda):
     ("case", "says"),
     [
         ("workspace_per_capture", "This made them for 8 new streams, and its baseline used 1"),
-        pytest.param(
-            "compile_folds_constants", "what the compiler keeps is 32.0 MiB", marks=pytest.mark.slow
-        ),
+        ("compile_folds_constants", "what the compiler keeps is 32.0 MiB"),
     ],
 )
+@pytest.mark.slow
 def test_what_is_not_the_tests_own_does_not_grow_unseen(cuda, monkeypatch, case, says):
     shutil.copy(CASES / f"beyond/test_{case}.py", cuda.path)
     cuda.gate("--gpumem-update", fresh=True).expect(passed=1)

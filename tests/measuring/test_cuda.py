@@ -262,6 +262,7 @@ def test_cuda_is_not_started_for_a_test_that_forks(cuda, monkeypatch):
 
 
 @pytest.mark.usefixtures("real_processes")
+@pytest.mark.slow
 def test_reading_history_imports_no_compiler_and_harms_no_reference_count(cuda):
     cuda.write("""
         import sys

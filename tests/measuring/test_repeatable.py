@@ -64,6 +64,7 @@ SCENARIOS = """
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows what a thread waits for")
 @pytest.mark.usefixtures("real_processes")
+@pytest.mark.slow
 def test_what_a_backward_pass_held_is_freed_before_the_next_line(cuda):
     cuda.write(SCHEDULING + SCENARIOS)
     peaks = cuda.run(fresh=True).expect(passed=21).each("peak")

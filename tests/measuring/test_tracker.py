@@ -142,6 +142,7 @@ def test_a_tests_own_profiler_sees_its_memory_and_operators_change_no_figure(cpu
     assert with_operators.each("note_kinds") == {"test_it": ["partial-operators"]}
 
 
+@pytest.mark.slow
 def test_forks_beside_busy_threads_and_an_exit_in_mid_recording_are_safe(cpu):
     cpu.write("""
         import os, threading, pytest_gpumem

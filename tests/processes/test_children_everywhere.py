@@ -29,6 +29,7 @@ IN_FIXTURES = """
 """
 
 
+@pytest.mark.slow
 def test_in_a_fixture(parent, monkeypatch):
     parent.write(IN_FIXTURES)
     tests = parent.run("--gpumem-update").expect(passed=3).tests

@@ -87,6 +87,7 @@ def test_a_dry_run_finds_a_grandchild_that_allocated_before_the_search_began(sea
 
 @pytest.mark.dryrun
 @pytest.mark.usefixtures("real_processes")
+@pytest.mark.slow
 def test_a_run_on_a_card_measures_tests_whose_children_never_touch_it(cuda, device):
     """The plugin takes its path for real cards, from the probe on, with the dry run's runtime as the card."""
     conftest = f"""

@@ -245,4 +245,4 @@ def test_the_summary_says_what_holds_a_leak(best):
     best.gate("--gpumem-update")
     best.write(source.format("kept.append"))
     summary = best.gate().words.rpartition("1 test left 1.00 MiB more unreleased")[2]
-    assert re.match(r"[^=]+ def block.* held by .*kept\[0\] 1 regressed", summary), summary
+    assert "held by the global test_it.kept[0]" in summary

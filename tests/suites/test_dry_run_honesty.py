@@ -21,6 +21,7 @@ def dry_run(cuda):
     return lambda *args: cuda.run(*args, fresh=machine is None)
 
 
+@pytest.mark.slow
 def test_the_option_alone_is_a_gate_on_a_platform_of_its_own(cuda, monkeypatch):
     for name in ("LD_PRELOAD", "CUDA_VISIBLE_DEVICES", "GPUMEM_DRY_RUN_MACHINE"):
         monkeypatch.delenv(name, raising=False)

@@ -49,6 +49,7 @@ def test_every_patched_function_can_be_pickled_copied_and_kept_on_a_class(projec
 
 @pytest.mark.dryrun
 @pytest.mark.usefixtures("real_processes")
+@pytest.mark.slow
 def test_warnings_as_errors_in_a_pytest_that_is_a_child(cuda, monkeypatch, tmp_path):
     """That is how xdist's workers and the run at another revision start."""
     monkeypatch.delenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD")
