@@ -34,8 +34,8 @@ def protect(started: int) -> None:
             is_a_dry_runs = status.st_ctime_ns >= started or _marker(status).exists()
             if status.st_size and os.path.isfile(path) and not is_a_dry_runs:
                 raise GpumemError(
-                    f"{path} was there before this dry run, which may not replace or delete it: its own "
-                    "weights are not real. Save to another folder, or turn saving off."
+                    f"{path} was there before this dry run, which may not replace or delete it, since "
+                    "a dry run's weights are not real. Save to another folder, or turn saving off."
                 )
         if is_written:
             _written[os.path.abspath(path)] = None
