@@ -79,11 +79,10 @@ class FunctionComparison:
         for changes in (self._peaks(), self._steps(), self._allocations()):
             if over := [each for each in changes if each.now > each.limit]:
                 most = max(each.now - each.was for each in over)
+                large = [each for each in over if 2 * (each.now - each.was) >= most]
                 # An edit that keeps others' memory alive may add little to its own function.
-                large = (
-                    each for each in over if 2 * (each.now - each.was) >= most or each.name in self._edited
-                )
-                return sorted(large, key=lambda each: each.name not in self._edited)
+                edited = [each for each in (*large, *over) if each.name in self._edited]
+                return list(dict.fromkeys(edited + large))
         return []
 
     def _peaks(self) -> Iterator[FunctionChange]:

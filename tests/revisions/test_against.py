@@ -306,6 +306,20 @@ def test_of_the_functions_that_grew_the_edited_one_is_named(best, clone):
     assert [site["site"] for site in violation["sites"]] == ["model.py::step", "model.py::table"]
 
 
+def test_of_two_edited_functions_the_one_that_grew_much_is_named(best, clone):
+    source = """
+        import model
+        def large(): model.block({})
+        def small(): model.block({})
+        def around(): small()
+    """
+    test = "import model, two\ndef test_it(): model.block(64); two.large(); two.around()"
+    clone.commit({"tests/test_model.py": test, "src/two.py": source.format(1, 1)})
+    clone.write({"src/two.py": source.format(9, 2)})
+    (violation,) = best.run("--gpumem-against=HEAD").expect(failed=1).tests["test_it"]["violations"]
+    assert violation["function"] == "two.py::large"
+
+
 def test_an_edit_that_keeps_another_functions_memory_alive_is_named(best, clone):
     result = """
         import model
