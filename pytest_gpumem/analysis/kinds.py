@@ -9,7 +9,7 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property, lru_cache
-from itertools import groupby
+from itertools import groupby, repeat
 from typing import Literal, NamedTuple, get_args
 
 from pytest_gpumem.analysis.profile import Profile, lifetimes_of
@@ -254,26 +254,39 @@ def origin_of(stack: Stack, finder: SiteFinder) -> Origin:
     phase: Phase = ""
     modules: list[str] = []
     is_gathered = False
-    for frame in stack:
-        if frame.function in ("_engine_run_backward", RUNS_A_TEST):
+    # Most frames tell nothing, and no Python runs for those.
+    for told in filter(None, map(_told_by, stack, repeat(finder))):
+        if told.is_outermost:
             break
-        path, module, phase_here = _about(frame, finder)
-        phase = phase or phase_here
-        is_gathered |= ("unshard" in frame.function and "fsdp" in path) or frame.file.endswith(_ZERO_3)
+        phase, is_gathered = phase or told.phase, is_gathered or told.gathers_weights
         # One of torch's layers counts for the module around it.
-        is_a_layer = not modules and path.startswith("nn/") and "transformer" not in path
-        if module and not is_a_layer and module not in (*_CONTAINERS, *modules[-1:]):
-            modules.append(module)
+        if told.module and (modules or not told.is_a_layer) and told.module not in modules[-1:]:
+            modules.append(told.module)
     inner = next((each for each in stack if not each.file.endswith(_PASS_CALLS_ON)), Frame("", 0, ""))
     in_torch = f"{path}::{inner.function}" if (path := _path_in_torch(inner.file)) else ""
     kind = "weights" if is_gathered else _kind_of(phase, in_torch)
     return Origin(phase, kind, tuple(reversed(modules)), in_torch)
 
 
+class _ToldByFrame(NamedTuple):
+    phase: Phase
+    module: str | None
+    is_a_layer: bool
+    gathers_weights: bool
+    is_outermost: bool
+
+
 @lru_cache(maxsize=1 << 14)
-def _about(frame: Frame, finder: SiteFinder) -> tuple[str, str | None, Phase]:
+def _told_by(frame: Frame, finder: SiteFinder) -> _ToldByFrame | None:
     path, module = _path_in_torch(frame.file), finder.module_class(frame)
-    return path, module, _phase_of(frame, path, module)
+    told = _ToldByFrame(
+        _phase_of(frame, path, module),
+        None if module in _CONTAINERS else module,
+        is_a_layer=bool(module) and path.startswith("nn/") and "transformer" not in path,
+        gathers_weights=("unshard" in frame.function and "fsdp" in path) or frame.file.endswith(_ZERO_3),
+        is_outermost=frame.function in ("_engine_run_backward", RUNS_A_TEST),
+    )
+    return told if any(told) else None
 
 
 def _phase_of(frame: Frame, path: str, module: str | None) -> Phase:
