@@ -21,9 +21,8 @@ class FunctionTotal:
     peak: int = 0
     allocated: int = 0
     per_step: int = 0
-    count: int = 0
     kept: int = 0
-    """These five are `Function`'s."""
+    """These four are `Function`'s."""
     level: int = 0
     peak_at: int = 0
 
@@ -62,7 +61,6 @@ class FunctionProfile:
         for caller in callers:
             for function in caller.functions:
                 function.allocated += caller.allocated
-                function.count += caller.count
             if caller.functions and caller.count >= LEAST_STEPS:
                 caller.per_step = _gain_per_step(caller.levels)
                 caller.functions[0].kept += caller.kept

@@ -105,11 +105,14 @@ class FunctionComparison:
 
     def _allocations(self) -> Iterator[FunctionChange]:
         """Code that only moves adds nothing to what the part allocates, so it needs no allowance here."""
-        if self._more_area <= _AREA * (self.was.area or 0):
+        area = self.was.area or 0
+        # Each allocation adds the whole level to the area, so small temporaries add far more to that.
+        are_small = 2 * self._more_allocated * area < self._more_area * self.was.allocated
+        if self._more_area <= _AREA * area or are_small:
             return
         for name, now, was in self._not_lower():
             allowed = max(int(was.allocated * _OF_ALLOCATED), self._floor) + self._may_rise - self.moved
-            if was.peak and self._more_allocated > allowed and not _is_in_smaller_steps(now, was):
+            if was.peak and self._more_allocated > allowed:
                 yield FunctionChange(name, "allocated", was.allocated + allowed, now.allocated, was.allocated)
 
     def _not_lower(self) -> list[tuple[str, Function, Function]]:
@@ -146,11 +149,6 @@ class FunctionComparison:
     @property
     def is_outdated(self) -> bool:
         return self.has_moved or self.now.worth_storing().keys() != self.was.by_name.keys()
-
-
-def _is_in_smaller_steps(now: Function, was: Function) -> bool:
-    """Whether what it has added are small temporaries, and not copies: under half its usual size."""
-    return 0 < 2 * (now.allocated - was.allocated) * was.count < was.allocated * (now.count - was.count)
 
 
 def _paired(now: Functions, was: Functions) -> dict[str, tuple[Function, Function]]:

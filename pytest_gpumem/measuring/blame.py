@@ -57,7 +57,7 @@ def _with_source(total: SiteTotal, path: str, inside: list[Blame], finder: SiteF
 
 def functions_of(found: FunctionProfile, finder: SiteFinder, *, with_sites: bool) -> Functions:
     totals = found.totals()
-    by_name = {f.name: Function(f.peak, f.allocated, f.per_step, f.count, f.kept) for f in totals}
+    by_name = {f.name: Function(f.peak, f.allocated, f.per_step, f.kept) for f in totals}
     sites: dict[str, Sites] = {}
     lines = found.lines() if with_sites else {}
     for function in totals if with_sites else ():

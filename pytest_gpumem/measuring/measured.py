@@ -143,8 +143,6 @@ class Function(Struct, frozen=True, omit_defaults=True):
     """In all, whether or not it was freed."""
     per_step: Size = 0
     """What its own lines gain with each pass of a loop."""
-    count: Size = 0
-    """Of its allocations."""
     kept: Size = 0
     """The most that each of its own lines in a loop still held as it allocated again, added up."""
     lines: dict[str, Size] = {}
@@ -185,7 +183,7 @@ class Functions(Struct, frozen=True):
         return {name: each for name, each in self.by_name.items() if name not in outermost or each.per_step}
 
 
-_ADDED_UP = ("allocated", "per_step", "count", "kept")
+_ADDED_UP = ("allocated", "per_step", "kept")
 
 
 def joined_functions(several: Sequence[Functions]) -> Functions:

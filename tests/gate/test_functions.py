@@ -130,10 +130,12 @@ def test_more_allocations_with_the_same_peaks(project):
     assert violation(project.run().expect(failed=1)) == ("allocated", "evaluate", MIB, 3 * MIB)
 
 
-def test_many_small_temporaries_with_the_same_peaks_do_not_fail(project):
-    project.write(UNDER_A_PEAK.format(empty("MIB")))
+@pytest.mark.parametrize("usual", ["MIB", "MIB // 4"], ids=["for the function", "only for the test"])
+def test_temporaries_that_are_small_do_not_fail_with_the_same_peaks(project, usual):
+    source = UNDER_A_PEAK.replace("def run():", "def run():\n        weights = block(8 * MIB)")
+    project.write(source.format(empty(usual)))
     project.run("--gpumem-update")
-    project.write(UNDER_A_PEAK.format("; ".join([empty("MIB"), *[empty("MIB // 4")] * 8])))
+    project.write(source.format("; ".join([empty(usual), *[empty("MIB // 4")] * 8])))
     project.run().expect(passed=1)
 
 

@@ -40,7 +40,7 @@ PROCESSES = st.dictionaries(NAMES, st.builds(Entry, SIZES, st.none() | SIZES, de
 WITH_FUNCTIONS = {
     "allocated": SIZES,
     "area": st.none() | SIZES,
-    "functions": st.dictionaries(NAMES, st.builds(Function, *[SIZES] * 5, SITES), max_size=2),
+    "functions": st.dictionaries(NAMES, st.builds(Function, *[SIZES] * 4, SITES), max_size=2),
 }
 FIXTURES = st.builds(
     Entry, SIZES, st.none() | SIZES, held=SIZES, held_sites=SITES, processes=PROCESSES, **WITH_FUNCTIONS

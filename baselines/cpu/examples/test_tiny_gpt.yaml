@@ -18,10 +18,10 @@ tests:
     allocated: 24461368
     area: 128770144
     functions:
-      examples/tiny_gpt.py::Attention.forward: {peak: 3948544, allocated: 13172760, count: 30, kept: 1310732, lines: {x0c47: 1048576, x3231: 2097152, x8eb6: 786432, xc990: 16384}}
-      examples/tiny_gpt.py::Block.forward: {peak: 4472832, allocated: 20004888, count: 52, kept: 528384, lines: {x4523: 262144, xec53: 4210688}}
-      examples/tiny_gpt.py::TinyGPT.forward: {peak: 4734976, allocated: 24461336, count: 54, lines: {xbf7a: 4734976}}
-      examples/tiny_gpt.py::predict: {peak: 4734976, allocated: 24461368, count: 55, lines: {x04e7: 4734976}}
+      examples/tiny_gpt.py::Attention.forward: {peak: 3948544, allocated: 13172760, kept: 1310732, lines: {x0c47: 1048576, x3231: 2097152, x8eb6: 786432, xc990: 16384}}
+      examples/tiny_gpt.py::Block.forward: {peak: 4472832, allocated: 20004888, kept: 528384, lines: {x4523: 262144, xec53: 4210688}}
+      examples/tiny_gpt.py::TinyGPT.forward: {peak: 4734976, allocated: 24461336, lines: {xbf7a: 4734976}}
+      examples/tiny_gpt.py::predict: {peak: 4734976, allocated: 24461368, lines: {x04e7: 4734976}}
     fixtures:
       model:
         peak: 3691520
@@ -37,9 +37,9 @@ tests:
         allocated: 3691520
         area: 50267136
         functions:
-          examples/tiny_gpt.py::Attention.__init__: {peak: 528384, allocated: 528384, count: 8, lines: {x01e6: 132096, x9abf: 396288}}
-          examples/tiny_gpt.py::Block.__init__: {peak: 1586176, allocated: 1586176, count: 24, lines: {x198f: 528384, x6235: 4096, x81ba: 1053696}}
-          examples/tiny_gpt.py::TinyGPT.__init__: {peak: 3691520, allocated: 3691520, count: 27, lines: {x0e45: 1056768, x3d55: 1586176, xc23a: 1048576}}
+          examples/tiny_gpt.py::Attention.__init__: {peak: 528384, allocated: 528384, lines: {x01e6: 132096, x9abf: 396288}}
+          examples/tiny_gpt.py::Block.__init__: {peak: 1586176, allocated: 1586176, lines: {x198f: 528384, x6235: 4096, x81ba: 1053696}}
+          examples/tiny_gpt.py::TinyGPT.__init__: {peak: 3691520, allocated: 3691520, lines: {x0e45: 1056768, x3d55: 1586176, xc23a: 1048576}}
       tokens:
         peak: 4096
         unreleased: 0
@@ -67,10 +67,10 @@ tests:
     allocated: 57249816
     area: 547394140
     functions:
-      examples/tiny_gpt.py::Attention.forward: {peak: 6586384, allocated: 26345520, count: 60, kept: 4456480, lines: {x0c47: 2097168, x3231: 3145728, x8818: 524288, x8eb6: 786432}}
-      examples/tiny_gpt.py::Block.forward: {peak: 10797072, allocated: 40009776, count: 104, kept: 1589248, lines: {x4523: 5513216, xec53: 5283856}}
-      examples/tiny_gpt.py::TinyGPT.forward: {peak: 14991376, allocated: 48922672, count: 108, lines: {xbf7a: 14991376}}
-      examples/tiny_gpt.py::next_token_loss: {peak: 8323072, allocated: 8327144, count: 5, lines: {x2524: 8323072}}
+      examples/tiny_gpt.py::Attention.forward: {peak: 6586384, allocated: 26345520, kept: 4456480, lines: {x0c47: 2097168, x3231: 3145728, x8818: 524288, x8eb6: 786432}}
+      examples/tiny_gpt.py::Block.forward: {peak: 10797072, allocated: 40009776, kept: 1589248, lines: {x4523: 5513216, xec53: 5283856}}
+      examples/tiny_gpt.py::TinyGPT.forward: {peak: 14991376, allocated: 48922672, lines: {xbf7a: 14991376}}
+      examples/tiny_gpt.py::next_token_loss: {peak: 8323072, allocated: 8327144, lines: {x2524: 8323072}}
     fixtures:
       model:
         peak: 3691520
@@ -86,9 +86,9 @@ tests:
         allocated: 3691520
         area: 50267136
         functions:
-          examples/tiny_gpt.py::Attention.__init__: {peak: 528384, allocated: 528384, count: 8, lines: {x01e6: 132096, x9abf: 396288}}
-          examples/tiny_gpt.py::Block.__init__: {peak: 1586176, allocated: 1586176, count: 24, lines: {x198f: 528384, x6235: 4096, x81ba: 1053696}}
-          examples/tiny_gpt.py::TinyGPT.__init__: {peak: 3691520, allocated: 3691520, count: 27, lines: {x0e45: 1056768, x3d55: 1586176, xc23a: 1048576}}
+          examples/tiny_gpt.py::Attention.__init__: {peak: 528384, allocated: 528384, lines: {x01e6: 132096, x9abf: 396288}}
+          examples/tiny_gpt.py::Block.__init__: {peak: 1586176, allocated: 1586176, lines: {x198f: 528384, x6235: 4096, x81ba: 1053696}}
+          examples/tiny_gpt.py::TinyGPT.__init__: {peak: 3691520, allocated: 3691520, lines: {x0e45: 1056768, x3d55: 1586176, xc23a: 1048576}}
       tokens:
         peak: 4096
         unreleased: 0
@@ -114,11 +114,11 @@ tests:
     allocated: 394191948
     area: 28178079796
     functions:
-      examples/tiny_gpt.py::Attention.forward: {peak: 6586384, allocated: 65863800, count: 150, kept: 10551336, lines: {x0c47: 2097168, x3231: 3145728, x8818: 524288, x8eb6: 786432}}
-      examples/tiny_gpt.py::Block.forward: {peak: 10797072, allocated: 100024440, count: 260, kept: 7888896, lines: {x4523: 5513216, xec53: 5283856}}
-      examples/tiny_gpt.py::TinyGPT.forward: {peak: 14991376, allocated: 122306680, count: 270, lines: {xbf7a: 14991376}}
-      examples/tiny_gpt.py::next_token_loss: {peak: 8323072, allocated: 41635720, count: 25, kept: 4161540, lines: {x2524: 8323072}}
-      examples/tiny_gpt.py::train_step: {peak: 30697596, allocated: 394191948, count: 2361, kept: 20490416, lines: {x37a6: 7383148, x4492: 23314448}}
+      examples/tiny_gpt.py::Attention.forward: {peak: 6586384, allocated: 65863800, kept: 10551336, lines: {x0c47: 2097168, x3231: 3145728, x8818: 524288, x8eb6: 786432}}
+      examples/tiny_gpt.py::Block.forward: {peak: 10797072, allocated: 100024440, kept: 7888896, lines: {x4523: 5513216, xec53: 5283856}}
+      examples/tiny_gpt.py::TinyGPT.forward: {peak: 14991376, allocated: 122306680, lines: {xbf7a: 14991376}}
+      examples/tiny_gpt.py::next_token_loss: {peak: 8323072, allocated: 41635720, kept: 4161540, lines: {x2524: 8323072}}
+      examples/tiny_gpt.py::train_step: {peak: 30697596, allocated: 394191948, kept: 20490416, lines: {x37a6: 7383148, x4492: 23314448}}
     fixtures:
       model:
         peak: 3691520
@@ -134,9 +134,9 @@ tests:
         allocated: 3691520
         area: 50267136
         functions:
-          examples/tiny_gpt.py::Attention.__init__: {peak: 528384, allocated: 528384, count: 8, lines: {x01e6: 132096, x9abf: 396288}}
-          examples/tiny_gpt.py::Block.__init__: {peak: 1586176, allocated: 1586176, count: 24, lines: {x198f: 528384, x6235: 4096, x81ba: 1053696}}
-          examples/tiny_gpt.py::TinyGPT.__init__: {peak: 3691520, allocated: 3691520, count: 27, lines: {x0e45: 1056768, x3d55: 1586176, xc23a: 1048576}}
+          examples/tiny_gpt.py::Attention.__init__: {peak: 528384, allocated: 528384, lines: {x01e6: 132096, x9abf: 396288}}
+          examples/tiny_gpt.py::Block.__init__: {peak: 1586176, allocated: 1586176, lines: {x198f: 528384, x6235: 4096, x81ba: 1053696}}
+          examples/tiny_gpt.py::TinyGPT.__init__: {peak: 3691520, allocated: 3691520, lines: {x0e45: 1056768, x3d55: 1586176, xc23a: 1048576}}
       tokens:
         peak: 4096
         unreleased: 0
@@ -161,11 +161,11 @@ tests:
     allocated: 84744908
     area: 5327592260
     functions:
-      examples/tiny_gpt.py::Attention.forward: {peak: 6586384, allocated: 13172760, count: 30, kept: 3145748, lines: {x0c47: 2097168, x3231: 3145728, x8818: 524288, x8eb6: 786432}}
-      examples/tiny_gpt.py::Block.forward: {peak: 10797072, allocated: 20004888, count: 52, kept: 1060864, lines: {x4523: 5513216, xec53: 5283856}}
-      examples/tiny_gpt.py::TinyGPT.forward: {peak: 14991376, allocated: 24461336, count: 54, lines: {xbf7a: 14991376}}
-      examples/tiny_gpt.py::next_token_loss: {peak: 8323072, allocated: 8327144, count: 5, lines: {x2524: 8323072}}
-      examples/tiny_gpt.py::train_step: {peak: 23314448, allocated: 84744908, count: 537, kept: 13928588, lines: {x4492: 23314448}}
+      examples/tiny_gpt.py::Attention.forward: {peak: 6586384, allocated: 13172760, kept: 3145748, lines: {x0c47: 2097168, x3231: 3145728, x8818: 524288, x8eb6: 786432}}
+      examples/tiny_gpt.py::Block.forward: {peak: 10797072, allocated: 20004888, kept: 1060864, lines: {x4523: 5513216, xec53: 5283856}}
+      examples/tiny_gpt.py::TinyGPT.forward: {peak: 14991376, allocated: 24461336, lines: {xbf7a: 14991376}}
+      examples/tiny_gpt.py::next_token_loss: {peak: 8323072, allocated: 8327144, lines: {x2524: 8323072}}
+      examples/tiny_gpt.py::train_step: {peak: 23314448, allocated: 84744908, kept: 13928588, lines: {x4492: 23314448}}
     fixtures:
       model:
         peak: 3691520
@@ -181,9 +181,9 @@ tests:
         allocated: 3691520
         area: 50267136
         functions:
-          examples/tiny_gpt.py::Attention.__init__: {peak: 528384, allocated: 528384, count: 8, lines: {x01e6: 132096, x9abf: 396288}}
-          examples/tiny_gpt.py::Block.__init__: {peak: 1586176, allocated: 1586176, count: 24, lines: {x198f: 528384, x6235: 4096, x81ba: 1053696}}
-          examples/tiny_gpt.py::TinyGPT.__init__: {peak: 3691520, allocated: 3691520, count: 27, lines: {x0e45: 1056768, x3d55: 1586176, xc23a: 1048576}}
+          examples/tiny_gpt.py::Attention.__init__: {peak: 528384, allocated: 528384, lines: {x01e6: 132096, x9abf: 396288}}
+          examples/tiny_gpt.py::Block.__init__: {peak: 1586176, allocated: 1586176, lines: {x198f: 528384, x6235: 4096, x81ba: 1053696}}
+          examples/tiny_gpt.py::TinyGPT.__init__: {peak: 3691520, allocated: 3691520, lines: {x0e45: 1056768, x3d55: 1586176, xc23a: 1048576}}
       tokens:
         peak: 4096
         unreleased: 0

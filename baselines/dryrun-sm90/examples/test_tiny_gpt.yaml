@@ -18,10 +18,10 @@ tests:
     allocated: 24461344
     area: 118808608
     functions:
-      examples/tiny_gpt.py::Attention.forward: {peak: 3948544, allocated: 13172736, count: 26, kept: 262144, lines: {x0c47: 1048576, x3231: 2097152, x8eb6: 786432, xc990: 16384}}
-      examples/tiny_gpt.py::Block.forward: {peak: 4472832, allocated: 20004864, count: 48, kept: 528384, lines: {x4523: 262144, xec53: 4210688}}
-      examples/tiny_gpt.py::TinyGPT.forward: {peak: 4734976, allocated: 24461312, count: 50, lines: {xbf7a: 4734976}}
-      examples/tiny_gpt.py::predict: {peak: 4734976, allocated: 24461344, count: 51, lines: {x04e7: 4734976}}
+      examples/tiny_gpt.py::Attention.forward: {peak: 3948544, allocated: 13172736, kept: 262144, lines: {x0c47: 1048576, x3231: 2097152, x8eb6: 786432, xc990: 16384}}
+      examples/tiny_gpt.py::Block.forward: {peak: 4472832, allocated: 20004864, kept: 528384, lines: {x4523: 262144, xec53: 4210688}}
+      examples/tiny_gpt.py::TinyGPT.forward: {peak: 4734976, allocated: 24461312, lines: {xbf7a: 4734976}}
+      examples/tiny_gpt.py::predict: {peak: 4734976, allocated: 24461344, lines: {x04e7: 4734976}}
     fixtures:
       model:
         peak: 3691520
@@ -63,10 +63,10 @@ tests:
     allocated: 57249768
     area: 515346348
     functions:
-      examples/tiny_gpt.py::Attention.forward: {peak: 6586368, allocated: 26345472, count: 52, kept: 1310720, lines: {x0c47: 2097152, x3231: 3145728, x8818: 524288, x8eb6: 786432}}
-      examples/tiny_gpt.py::Block.forward: {peak: 10797056, allocated: 40009728, count: 96, kept: 1589248, lines: {x4523: 5513216, xec53: 5283840}}
-      examples/tiny_gpt.py::TinyGPT.forward: {peak: 14991360, allocated: 48922624, count: 100, lines: {xbf7a: 14991360}}
-      examples/tiny_gpt.py::next_token_loss: {peak: 8323072, allocated: 8327144, count: 5, lines: {x2524: 8323072}}
+      examples/tiny_gpt.py::Attention.forward: {peak: 6586368, allocated: 26345472, kept: 1310720, lines: {x0c47: 2097152, x3231: 3145728, x8818: 524288, x8eb6: 786432}}
+      examples/tiny_gpt.py::Block.forward: {peak: 10797056, allocated: 40009728, kept: 1589248, lines: {x4523: 5513216, xec53: 5283840}}
+      examples/tiny_gpt.py::TinyGPT.forward: {peak: 14991360, allocated: 48922624, lines: {xbf7a: 14991360}}
+      examples/tiny_gpt.py::next_token_loss: {peak: 8323072, allocated: 8327144, lines: {x2524: 8323072}}
     fixtures:
       model:
         peak: 3691520
@@ -106,11 +106,11 @@ tests:
     allocated: 386170780
     area: 10982881804
     functions:
-      examples/tiny_gpt.py::Attention.forward: {peak: 6586368, allocated: 65863680, count: 130, kept: 7929856, lines: {x0c47: 2097152, x3231: 3145728, x8818: 524288, x8eb6: 786432}}
-      examples/tiny_gpt.py::Block.forward: {peak: 10797056, allocated: 100024320, count: 240, kept: 7888896, lines: {x4523: 5513216, xec53: 5283840}}
-      examples/tiny_gpt.py::TinyGPT.forward: {peak: 14991360, allocated: 122306560, count: 250, lines: {xbf7a: 14991360}}
-      examples/tiny_gpt.py::next_token_loss: {peak: 8323072, allocated: 41635720, count: 25, kept: 4161540, lines: {x2524: 8323072}}
-      examples/tiny_gpt.py::train_step: {peak: 30697472, allocated: 386170780, count: 809, kept: 20762624, lines: {x37a6: 7383040, x4492: 23314432}}
+      examples/tiny_gpt.py::Attention.forward: {peak: 6586368, allocated: 65863680, kept: 7929856, lines: {x0c47: 2097152, x3231: 3145728, x8818: 524288, x8eb6: 786432}}
+      examples/tiny_gpt.py::Block.forward: {peak: 10797056, allocated: 100024320, kept: 7888896, lines: {x4523: 5513216, xec53: 5283840}}
+      examples/tiny_gpt.py::TinyGPT.forward: {peak: 14991360, allocated: 122306560, lines: {xbf7a: 14991360}}
+      examples/tiny_gpt.py::next_token_loss: {peak: 8323072, allocated: 41635720, kept: 4161540, lines: {x2524: 8323072}}
+      examples/tiny_gpt.py::train_step: {peak: 30697472, allocated: 386170780, kept: 20762624, lines: {x37a6: 7383040, x4492: 23314432}}
     fixtures:
       model:
         peak: 3691520
@@ -149,11 +149,11 @@ tests:
     allocated: 83140588
     area: 1781554076
     functions:
-      examples/tiny_gpt.py::Attention.forward: {peak: 6586368, allocated: 13172736, count: 26, kept: 1048576, lines: {x0c47: 2097152, x3231: 3145728, x8818: 524288, x8eb6: 786432}}
-      examples/tiny_gpt.py::Block.forward: {peak: 10797056, allocated: 20004864, count: 48, kept: 1060864, lines: {x4523: 5513216, xec53: 5283840}}
-      examples/tiny_gpt.py::TinyGPT.forward: {peak: 14991360, allocated: 24461312, count: 50, lines: {xbf7a: 14991360}}
-      examples/tiny_gpt.py::next_token_loss: {peak: 8323072, allocated: 8327144, count: 5, lines: {x2524: 8323072}}
-      examples/tiny_gpt.py::train_step: {peak: 23314432, allocated: 83140588, count: 205, kept: 17079296, lines: {x4492: 23314432}}
+      examples/tiny_gpt.py::Attention.forward: {peak: 6586368, allocated: 13172736, kept: 1048576, lines: {x0c47: 2097152, x3231: 3145728, x8818: 524288, x8eb6: 786432}}
+      examples/tiny_gpt.py::Block.forward: {peak: 10797056, allocated: 20004864, kept: 1060864, lines: {x4523: 5513216, xec53: 5283840}}
+      examples/tiny_gpt.py::TinyGPT.forward: {peak: 14991360, allocated: 24461312, lines: {xbf7a: 14991360}}
+      examples/tiny_gpt.py::next_token_loss: {peak: 8323072, allocated: 8327144, lines: {x2524: 8323072}}
+      examples/tiny_gpt.py::train_step: {peak: 23314432, allocated: 83140588, kept: 17079296, lines: {x4492: 23314432}}
     fixtures:
       model:
         peak: 3691520

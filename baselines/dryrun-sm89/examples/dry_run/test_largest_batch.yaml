@@ -16,7 +16,7 @@ tests:
     allocated: 67456474257
     area: 6868078153609
     functions:
-      examples/dry_run/test_largest_batch.py::train: {peak: 15658353080, allocated: 67456474257, per_step: 617545752, count: 1075, kept: 12850019240, lines: {x2b38: 98304, x72ec: 15658254776}}
+      examples/dry_run/test_largest_batch.py::train: {peak: 15658353080, allocated: 67456474257, per_step: 617545752, kept: 12850019240, lines: {x2b38: 98304, x72ec: 15658254776}}
     fixtures:
       step:
         peak: 8300432236
@@ -36,4 +36,4 @@ tests:
         allocated: 15649814928
         area: 7562853978900
         functions:
-          examples/dry_run/test_largest_batch.py::train: {peak: 6225326444, allocated: 13574709136, per_step: 50413592, count: 1646, kept: 7035109136, lines: {x2b38: 8192, x37a6: 4150212460, x72ec: 2075105792}}
+          examples/dry_run/test_largest_batch.py::train: {peak: 6225326444, allocated: 13574709136, per_step: 50413592, kept: 7035109136, lines: {x2b38: 8192, x37a6: 4150212460, x72ec: 2075105792}}

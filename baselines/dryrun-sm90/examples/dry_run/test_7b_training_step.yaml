@@ -17,7 +17,7 @@ tests:
     allocated: 143790846652
     area: 230767021628252
     functions:
-      examples/dry_run/test_7b_training_step.py::Attention.forward: {peak: 1925186048, allocated: 10217341952, per_step: 38010896, count: 1536, kept: 1216348672, lines: {x304b: 155189248, x78d4: 671088640, x9d27: 545260032, xab01: 553648128}}
-      examples/dry_run/test_7b_training_step.py::Block.forward: {peak: 11568415232, allocated: 30619485184, per_step: 302006272, count: 2240, kept: 9571909632, lines: {x2453: 8069840896, x5a6a: 2961441280, xbca9: 537133056}}
-      examples/dry_run/test_7b_training_step.py::LanguageModel.forward: {peak: 11848393472, allocated: 30952984080, count: 2270, kept: 786944, lines: {x03f6: 278929408, x198c: 11551638016, x933c: 16777216, xa8ae: 524288}}
-      examples/dry_run/test_7b_training_step.py::rotate: {peak: 683671552, allocated: 5368709120, per_step: 20971520, count: 896, kept: 675282944, lines: {xa106: 683671552}}
+      examples/dry_run/test_7b_training_step.py::Attention.forward: {peak: 1925186048, allocated: 10217341952, per_step: 38010896, kept: 1216348672, lines: {x304b: 155189248, x78d4: 671088640, x9d27: 545260032, xab01: 553648128}}
+      examples/dry_run/test_7b_training_step.py::Block.forward: {peak: 11568415232, allocated: 30619485184, per_step: 302006272, kept: 9571909632, lines: {x2453: 8069840896, x5a6a: 2961441280, xbca9: 537133056}}
+      examples/dry_run/test_7b_training_step.py::LanguageModel.forward: {peak: 11848393472, allocated: 30952984080, kept: 786944, lines: {x03f6: 278929408, x198c: 11551638016, x933c: 16777216, xa8ae: 524288}}
+      examples/dry_run/test_7b_training_step.py::rotate: {peak: 683671552, allocated: 5368709120, per_step: 20971520, kept: 675282944, lines: {xa106: 683671552}}

@@ -16,7 +16,7 @@ tests:
     allocated: 68362451457
     area: 6601034643145
     functions:
-      examples/dry_run/test_largest_batch.py::train: {peak: 15658352936, allocated: 68362451457, per_step: 617545744, count: 1039, kept: 12887767840, lines: {x2b38: 98304, x72ec: 15658254632}}
+      examples/dry_run/test_largest_batch.py::train: {peak: 15658352936, allocated: 68362451457, per_step: 617545744, kept: 12887767840, lines: {x2b38: 98304, x72ec: 15658254632}}
     fixtures:
       step:
         peak: 8300432236
@@ -36,4 +36,4 @@ tests:
         allocated: 15682592000
         area: 7543257658276
         functions:
-          examples/dry_run/test_largest_batch.py::train: {peak: 6225326444, allocated: 13607486208, per_step: 50413584, count: 1646, kept: 7035109000, lines: {x2b38: 8192, x37a6: 4150212460, x72ec: 2075105792}}
+          examples/dry_run/test_largest_batch.py::train: {peak: 6225326444, allocated: 13607486208, per_step: 50413584, kept: 7035109000, lines: {x2b38: 8192, x37a6: 4150212460, x72ec: 2075105792}}
