@@ -33,6 +33,7 @@ FAILING = Contender("all over budget", (*REPORTING.arguments, "--gpumem-max-peak
 def row(folder, device, size, contenders):
     paths = [str(folder), str(folder / "src"), *filter(None, [os.getenv("PYTHONPATH")])]
     environment = {"PYTHONPATH": os.pathsep.join(paths), "PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1"}
+    environment["HF_HUB_OFFLINE"] = "1"
     arguments = ("-psuite_sample", f"--sample-size={size}", "-pno:cacheprovider", "-oaddopts=", "--tb=short")
     arguments += tuple(each.replace("{device}", device) for each in SUITES[folder.name])
     checkout = Checkout(folder, arguments, environment)

@@ -113,19 +113,52 @@ def test_a_collection_that_frees_the_bodys_tensors_is_noted(project):
     )
 
 
-def test_garbage_that_takes_two_collections_is_not_unreleased(project):
+def test_garbage_that_takes_several_collections_is_not_unreleased(project):
     project.write("""
         import gc
+        registry = []
         class Lingering:
             def __del__(self):
                 cycle = [self]  # new garbage, which keeps this object through one collection
                 cycle.append(cycle)
-        def test_it():
-            held = Lingering()
-            held.tensor, held.itself = block(10), held
+        class Owner:
+            def __del__(self): registry.clear()
+        def in_a_cycle(made):
+            made.tensor, made.itself = block(10), made
+            return made
+        def unregister():
+            itself = yield
+            try: yield
+            finally: registry.clear()
+        def test_lingering():
+            held = in_a_cycle(Lingering())
+            gc.collect()
+        def test_lingering_behind_an_owner():
+            registry.append(in_a_cycle(Lingering()))
+            owner = in_a_cycle(Owner())
+            gc.collect()
+        def test_behind_a_generator():
+            registry.append(in_a_cycle(Owner()))
+            generator = unregister()
+            next(generator), generator.send(generator)
             gc.collect()
     """)
-    assert project.run().each("unreleased") == {"test_it": 0}
+    assert list(project.run().each("unreleased").values()) == [0, 0, 0]
+
+
+def test_a_leak_is_confirmed_by_two_full_collections(project):
+    project.write("""
+        import gc
+        kept, counts = [], []
+        def test_leaks():
+            kept.append(block(10))
+            old_garbage = [[]]
+            old_garbage[0].append(old_garbage)
+            gc.collect()
+            counts.append(gc.get_stats()[2]["collections"])
+        def test_next(): assert gc.get_stats()[2]["collections"] - counts[0] == 2
+    """)
+    assert project.run().expect(passed=2).tests["test_leaks"]["unreleased"] == 10
 
 
 def test_the_backward_pass_takes_the_site_of_its_call(project):
