@@ -10,6 +10,7 @@ import argparse
 import os
 import tempfile
 from pathlib import Path
+from statistics import median
 
 from overhead import MEMRAY, PLAIN, PROFILER, REPORTING, UPDATING
 from race import Checkout, Contender, race
@@ -27,6 +28,7 @@ SUITES = {
         "-mnot DDP",
     ),  # at dab0333; it checks itself against scikit-learn
 }
+SLOW_SECONDS = 0.25
 FAILING = Contender("all over budget", (*REPORTING.arguments, "--gpumem-max-peak=1"))
 
 
@@ -43,7 +45,15 @@ def row(folder, device, size, contenders):
     passed = timings[PLAIN].seconds.keys() - timings[PLAIN].failed
     seconds = {each: sum(timing.seconds[test] for test in passed) for each, timing in timings.items()}
     ratios = [f"{seconds[each] / seconds[PLAIN]:.2f}x" if each in seconds else "" for each in contenders]
-    return [f"{folder.name}, {len(passed)} tests", f"{seconds[PLAIN] / len(passed) * 1e3:.0f} ms", *ratios]
+    added = [timings[REPORTING].seconds[test] - timings[PLAIN].seconds[test] for test in passed]
+    slow = [each for each in added if each > SLOW_SECONDS]
+    return [
+        f"{folder.name}, {len(passed)} tests",
+        f"{seconds[PLAIN] / len(passed) * 1e3:.0f} ms",
+        *ratios,
+        f"{median(added) * 1e3:.1f} ms",
+        f"{len(slow)}, with {sum(slow) / sum(added):.0%} of all",
+    ]
 
 
 if __name__ == "__main__":
@@ -57,4 +67,5 @@ if __name__ == "__main__":
         parser.error(f"{unknown[0]} is none of {', '.join(SUITES)}")
     entered = [REPORTING, FAILING] + ([] if args.no_peers else [PROFILER, MEMRAY._replace(slow=False)])
     rows = [row(folder, args.device, args.size, entered) for folder in args.folders]
-    print(tabulate(rows, ["suite", "a plain test", *(each.name for each in entered)], "github"))
+    headers = ["suite", "a plain test", *(each.name for each in entered), "median added"]
+    print(tabulate(rows, [*headers, f"tests with over {SLOW_SECONDS} s added"], "github"))

@@ -156,7 +156,7 @@ EXITS = """
 
 @pytest.mark.slow
 @pytest.mark.dryrun
-@pytest.mark.parametrize("runner", [[], ["-m", "pytest", "--gpumem"]], ids=["program", "pytest"])
+@pytest.mark.parametrize("runner", [[], ["-mpytest", "--gpumem", "-pno:randomly"]], ids=["program", "pytest"])
 def test_a_library_that_ends_the_process_leaves_the_figures_so_far(tmp_path, runner):
     (tmp_path / "test_it.py").write_text(textwrap.dedent(EXITS), encoding="utf-8")
     command = [sys.executable, "-m", "pytest_gpumem", "dry-run", "h100x2", "--", sys.executable, *runner]

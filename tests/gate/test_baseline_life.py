@@ -61,7 +61,7 @@ def test_the_file_is_as_documented(best):
         + "    reserved_peak: 2097152\n" * (best.device == "cuda")
         + "    peak_lines: {x785da726: 5}\n    unreleased_lines: {x785da726: 5}\n"
         + "    allocated: 5\n    area: 5\n    functions:\n"
-        + "      tests/test_model.py::block: {peak: 5, allocated: 5, count: 1, lines: {xa726: 5}}\n"
+        + "      tests/test_model.py::block: {peak: 5, allocated: 5, lines: {xa726: 5}}\n"
     )
 
 
