@@ -71,7 +71,7 @@ def shell(tmp_path):
         "CUDA_VISIBLE_DEVICES": "",
         "COLUMNS": "80",
         "USE_HUB_KERNELS": "0",
-        "PYTEST_ADDOPTS": "--maxprocesses=2",
+        "PYTEST_ADDOPTS": "--maxprocesses=2 -pno:randomly",
         "PET_LOCAL_ADDR": "127.0.0.1",
         "PET_MASTER_PORT": str(port),
     }
