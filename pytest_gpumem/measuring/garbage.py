@@ -18,15 +18,12 @@ def release_step_by_step(
         if has_survivors():
             step()
             catch_up()
-    # A full collection is slow. One that counts nothing may still have run a finalizer, so the first is never
-    # the last, and a young one looks for any garbage that a finalizer has made.
-    for number in range(_MOST_COLLECTIONS):
-        if not has_survivors():
-            return
-        found = stdlib.collect() + stdlib.collect(1)
-        catch_up()
-        if number and not found:
-            return
+    # A full collection is slow. One that counts nothing may still have run a finalizer that lets go.
+    fruitless = 0
+    for _ in range(_MOST_COLLECTIONS):
+        if has_survivors() and fruitless < 2:
+            fruitless = 0 if stdlib.collect() else fruitless + 1
+            catch_up()
 
 
 class Collections(NamedTuple):

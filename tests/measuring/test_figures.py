@@ -116,7 +116,8 @@ def test_a_collection_that_frees_the_bodys_tensors_is_noted(project):
 def test_garbage_that_takes_several_collections_is_not_unreleased(project):
     project.write("""
         import gc
-        registry = []
+        registry, others = [], []
+        class Plain: pass
         class Lingering:
             def __del__(self):
                 cycle = [self]  # new garbage, which keeps this object through one collection
@@ -126,10 +127,14 @@ def test_garbage_that_takes_several_collections_is_not_unreleased(project):
         def in_a_cycle(made):
             made.tensor, made.itself = block(10), made
             return made
-        def unregister():
+        def unregister(listed):
             itself = yield
             try: yield
-            finally: registry.clear()
+            finally: listed.clear()
+        def suspended(listed):
+            generator = unregister(listed)
+            next(generator), generator.send(generator)
+            return generator
         def test_lingering():
             held = in_a_cycle(Lingering())
             gc.collect()
@@ -139,26 +144,15 @@ def test_garbage_that_takes_several_collections_is_not_unreleased(project):
             gc.collect()
         def test_behind_a_generator():
             registry.append(in_a_cycle(Owner()))
-            generator = unregister()
-            next(generator), generator.send(generator)
+            generator = suspended(registry)
+            gc.collect()
+        def test_behind_a_generator_behind_an_owner():
+            others.append(in_a_cycle(Plain()))
+            registry.append(suspended(others))
+            owner = in_a_cycle(Owner())
             gc.collect()
     """)
-    assert list(project.run().each("unreleased").values()) == [0, 0, 0]
-
-
-def test_a_leak_is_confirmed_by_two_full_collections(project):
-    project.write("""
-        import gc
-        kept, counts = [], []
-        def test_leaks():
-            kept.append(block(10))
-            old_garbage = [[]]
-            old_garbage[0].append(old_garbage)
-            gc.collect()
-            counts.append(gc.get_stats()[2]["collections"])
-        def test_next(): assert gc.get_stats()[2]["collections"] - counts[0] == 2
-    """)
-    assert project.run().expect(passed=2).tests["test_leaks"]["unreleased"] == 10
+    assert list(project.run().each("unreleased").values()) == [0, 0, 0, 0]
 
 
 def test_the_backward_pass_takes_the_site_of_its_call(project):
