@@ -16,9 +16,6 @@ from pytest_gpumem.sizes import format_size
 
 _URGENCY = get_args(Status)
 _ELSEWHERE = "did its work run somewhere else?"
-_IF_MOVED = (
-    "Did its work run somewhere else? If that is intended, delete the test's entry from its baseline file"
-)
 _MOVED = Note(
     "code-moved",
     "code has moved since its baseline, which leaves its functions room to grow until --gpumem-update",
@@ -299,7 +296,10 @@ def _unused_baseline(case: Case) -> Iterator[Finding]:
     if comparison is None or not case.is_recordable or measured.total().peak is None:
         return
     is_update, stored = reference.policy.update, comparison.baseline.entry.stopped_at
-    accept = "If that is intended, accept it with --gpumem-update"
+    accept, drop = "accept it with --gpumem-update", "delete the test's entry from its baseline file"
+    if not reference.is_stored:
+        accept = drop = "list the test in gpumem_unmeasurable, or pass --gpumem-warn"
+    accept = f"If that is intended, {accept}"
     if measured.stopped_at and not _is_same_place(measured.stopped_at, stored, reference.is_renamed):
         if not is_update:
             was = f"stopped somewhere else, at {stored}" if stored else "ran to its end"
@@ -308,7 +308,7 @@ def _unused_baseline(case: Case) -> Iterator[Finding]:
         return
     for key in comparison.idle or (key for key in comparison.missing if key.process):
         text = f"{in_words(key)} has a baseline and allocated nothing"
-        yield from _not_checked(case, text, _IF_MOVED)
+        yield from _not_checked(case, text, f"{_ELSEWHERE.capitalize()} If that is intended, {drop}")
     for key in (key for key in comparison.missing if KINDS[key.kind].is_in_body and not key.process):
         if not is_update:
             yield from _not_checked(case, f"{in_words(key)} has a baseline and did not run", accept)

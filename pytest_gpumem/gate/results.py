@@ -145,7 +145,7 @@ class Run(Struct, kw_only=True):
     failed: bool = False
     """Whether the gate failed the run as a whole. A note says why."""
     unchecked_functions: list[str] = []
-    """Against a revision: those that changed and use tensors, and in which no compared test allocated."""
+    """Against a revision: those that changed and use tensors, and that no test checked."""
     notes: list[str] = []
     tests: list[Result] = []
 

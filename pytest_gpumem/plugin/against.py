@@ -190,12 +190,14 @@ class AgainstPlugin:
         if (self._tests or results) and all(result.baseline is None for result in recordable(results)):
             failures.append(f"it compared no test with {words}. Select some that run on both sides")
         if count := len(self._edited_tests):
+            tests = "1 test" if count == 1 else f"{count:,} tests"
             notes.append(
-                f"{count} edited since {words}, so compared as a whole and not function by function."
+                f"{tests} edited since {words}, so compared as a whole and not function by function."
             )
         not_reached = self._functions_not_reached(results)
         if shown := first_few(not_reached, _NAMED_FUNCTIONS):
-            notes.append(f"Changed but not checked, since no compared test allocated in them: {shown}.")
+            why = "no test that was compared function by function allocated in them"
+            notes.append(f"Changed but not checked, since {why}: {shown}.")
         return BaselineUpdate(notes, failures=failures, unchecked_functions=not_reached)
 
     def _functions_not_reached(self, results: list[Result]) -> list[str]:

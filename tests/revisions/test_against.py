@@ -272,7 +272,7 @@ def test_changed_functions_that_no_test_allocated_in_are_listed(best, clone):
     outcome = best.run("--gpumem-against=HEAD", "tests/test_model.py").expect(passed=1)
     listed = ["library.py::Net.forward", "library.py::scale", "new.py::make"]
     assert (outcome.code, outcome.report["unchecked_functions"]) == (0, listed)
-    assert f"no compared test allocated in them: {', '.join(listed)}." in outcome.words
+    assert f"function by function allocated in them: {', '.join(listed)}." in outcome.words
 
 
 @pytest.mark.parametrize(
@@ -341,7 +341,31 @@ def test_a_test_that_is_edited_to_call_more_is_compared_as_a_whole(best, clone):
     clone.commit({"tests/test_model.py": test.format("")})
     clone.write({"tests/test_model.py": test.format("; model.table(); model.step()")})
     outcome = best.run("--gpumem-against=HEAD").expect(passed=1)
-    assert "1 edited since HEAD" in outcome.words
+    assert "1 test edited since HEAD" in outcome.words
+
+
+def test_a_changed_function_that_only_an_edited_test_reaches_is_not_checked(best, clone):
+    test = "import model\ndef test_it(): model.block(8); model.step(){}"
+    clone.commit({"tests/test_model.py": test.format("")})
+    clone.write({"tests/test_model.py": test.format("; pass")})
+    clone.write({"src/model.py": MODEL.format("x").replace("size << 20", "size * 2**20")})
+    outcome = best.run("--gpumem-against=HEAD").expect(passed=1)
+    assert (
+        "no test that was compared function by function allocated in them: model.py::block." in outcome.words
+    )
+
+
+@pytest.mark.parametrize("body", ["pass", "model.step()"], ids=["allocates nothing", "loses its region"])
+def test_a_test_that_checks_less_than_at_the_base_is_given_a_remedy_that_works(best, clone, body):
+    test = "import model\ndef test_other(): model.step()\ndef test_it(gpumem):\n    {}"
+    clone.commit({"tests/test_model.py": test.format("with gpumem.region('step'): model.step()")})
+    clone.write({"tests/test_model.py": test.format(body)})
+    words = best.run("--gpumem-against=HEAD").expect(passed=1, failed=1).words
+    assert "list the test in gpumem_unmeasurable, or pass --gpumem-warn" in words
+    assert "baseline file" not in words
+    assert "--gpumem-update" not in words
+    for remedy in ("-ogpumem_unmeasurable=*::test_it", "--gpumem-warn"):
+        assert best.run("--gpumem-against=HEAD", remedy).expect(passed=2).code == 0
 
 
 @pytest.mark.cuda
