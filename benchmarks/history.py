@@ -99,24 +99,28 @@ def has_grown(test, figure):
 def judge(entry, out):
     """Return the words that hold for an entry. There are none if no test was compared."""
     report, log = (out / f"{name_of(entry)}.{suffix}" for suffix in ("json", "log"))
-    tests = json.loads(report.read_text("utf-8"))["tests"] if report.exists() else []
+    run = json.loads(report.read_text("utf-8")) if report.exists() else {"tests": []}
+    tests = run["tests"]
     compared = [test for test in tests if test["baseline"] and test["judged"]]
     code = log.read_text("utf-8", "replace").rpartition("exit code ")[2].strip() if compared else None
     if code not in ("0", "1"):
         return []
     violations = [each for test in tests for each in test["violations"]] if code == "1" else []
+    # On an ordinary commit, whatever else the gate fails for is an alarm too.
+    is_blocked = "fix" not in entry and (run["failed"] or any(test["problems"] for test in tests))
+    alarm = violations or (code == "1" and is_blocked)
     blamed = {each.get("function") for each in violations}
     blamed |= {each["sites"][0]["site"] for each in violations if each["sites"]}
     functions = entry.get("function", [])
     facts = {
         "ran": True,
         "grows": any(has_grown(test, figure) for test in compared for figure in FIGURES),
-        "alarm": violations,
+        "alarm": alarm,
         "named": blamed.intersection([functions] if isinstance(functions, str) else functions),
         "by the test": any(each["figure"] not in OF_A_FUNCTION for each in violations),
         "by the peak": any(each["figure"] == "peak" for each in violations),
-        "other failure": code == "1" and not violations,
-        entry.get("label", "unlabelled"): violations and "fix" not in entry,
+        "other failure": code == "1" and not alarm,
+        entry.get("label", "unlabelled"): alarm and "fix" not in entry,
     }
     return [word for word, holds in facts.items() if holds]
 
@@ -164,7 +168,7 @@ def main():
     rows = {"alarm": "alarm", "real": "alarm, real growth", "not real": "alarm, no real growth"}
     rows["in the test"] = "alarm, the commit made the test itself need more"
     rows |= {"unlabelled": "alarm, no label", "by the test": "alarm by the test's own figures"}
-    rows["other failure"] = "exit 1 with no violation, as when a test fails by itself"
+    rows["other failure"] = "exit 1 with no alarm, since a test fails by itself"
     print_rates("Ordinary commits", ordinary, rows)
     print(f"\nNot run: {len(entries) - len(fixes) - len(ordinary)}")
 
