@@ -14,7 +14,8 @@ An ordinary commit runs against its parent, and should pass. They are each proje
   - change a function in more than its docstring, comments and annotations; and
   - have a test file named after that function's module.
 The tests are that file's classes and functions that mention the changed function or its class, or else the
-whole file. A commit counts only if a changed function is on the stack of some allocation.
+whole file. A commit counts if a changed function is on the stack of some allocation, or the gate fails it.
+Those with `after_tuning` were chosen once the rules were fixed. Take that off if a rule changes for them.
 
 At most 16 of an entry's tests run, picked by suite_sample.py. An entry that was tried and could not be used
 says why in `not_run`. An alarm may have a `label`, `real`, `in the test` or `not real`, and a `reason`.
@@ -151,13 +152,15 @@ def main():
         replay(entry, history["projects"][entry["project"]], args.clones, args.out, extra)
         return judge(entry, args.out)
 
-    fixes, ordinary = [], []
+    fixes, ordinary, after_tuning = [], [], []
     with ThreadPoolExecutor(args.jobs) as pool:
         for entry, verdict in zip(entries, pool.map(verdict_of, entries), strict=True):
             text = ", ".join(verdict) or f"not run: {entry.get('not_run', 'FAILED, see its log')}"
             print(f"{name_of(entry):42}{text}", flush=True)
             if verdict:
                 (fixes if "fix" in entry else ordinary).append(verdict)
+                if entry.get("after_tuning"):
+                    after_tuning.append(verdict)
 
     rows = {"alarm": "caught", "named": "caught, with the function named"}
     rows["by the test"] = "caught by the test's own figures"
@@ -170,6 +173,7 @@ def main():
     rows |= {"unlabelled": "alarm, no label", "by the test": "alarm by the test's own figures"}
     rows["other failure"] = "exit 1 with no alarm, since a test fails by itself"
     print_rates("Ordinary commits", ordinary, rows)
+    print_rates("Of those, commits that the rules were not tuned on", after_tuning, rows)
     print(f"\nNot run: {len(entries) - len(fixes) - len(ordinary)}")
 
 
