@@ -296,10 +296,11 @@ def _unused_baseline(case: Case) -> Iterator[Finding]:
     if comparison is None or not case.is_recordable or measured.total().peak is None:
         return
     is_update, stored = reference.policy.update, comparison.baseline.entry.stopped_at
-    accept, drop = "accept it with --gpumem-update", "delete the test's entry from its baseline file"
-    if not reference.is_stored:
-        accept = drop = "list the test in gpumem_unmeasurable, or pass --gpumem-warn"
-    accept = f"If that is intended, {accept}"
+    if reference.is_stored:
+        accept = "If that is intended, accept it with --gpumem-update"
+        delete = "If that is intended, delete the test's entry from its baseline file"
+    else:
+        accept = delete = "If that is intended, list the test in gpumem_unmeasurable, or pass --gpumem-warn"
     if measured.stopped_at and not _is_same_place(measured.stopped_at, stored, reference.is_renamed):
         if not is_update:
             was = f"stopped somewhere else, at {stored}" if stored else "ran to its end"
@@ -308,7 +309,7 @@ def _unused_baseline(case: Case) -> Iterator[Finding]:
         return
     for key in comparison.idle or (key for key in comparison.missing if key.process):
         text = f"{in_words(key)} has a baseline and allocated nothing"
-        yield from _not_checked(case, text, f"{_ELSEWHERE.capitalize()} If that is intended, {drop}")
+        yield from _not_checked(case, text, f"Did its work run somewhere else? {delete}")
     for key in (key for key in comparison.missing if KINDS[key.kind].is_in_body and not key.process):
         if not is_update:
             yield from _not_checked(case, f"{in_words(key)} has a baseline and did not run", accept)

@@ -32,6 +32,7 @@ from pytest_gpumem.plugin.context import (
 )
 from pytest_gpumem.plugin.keys import name_of, path_of
 from pytest_gpumem.plugin.settings import Settings
+from pytest_gpumem.report.causes import count_of
 from pytest_gpumem.revisions.changed_functions import ChangedFunction, changed_functions
 from pytest_gpumem.revisions.differences import absences, entries_of
 from pytest_gpumem.revisions.git import Repository
@@ -189,8 +190,8 @@ class AgainstPlugin:
             )
         if (self._tests or results) and all(result.baseline is None for result in recordable(results)):
             failures.append(f"it compared no test with {words}. Select some that run on both sides")
-        if count := len(self._edited_tests):
-            tests = "1 test" if count == 1 else f"{count:,} tests"
+        if self._edited_tests:
+            tests = count_of(self._edited_tests)
             notes.append(
                 f"{tests} edited since {words}, so compared as a whole and not function by function."
             )

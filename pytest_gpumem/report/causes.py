@@ -1,5 +1,6 @@
 """A run's failures, grouped by cause."""
 
+from collections.abc import Sized
 from dataclasses import dataclass, field
 
 from pytest_gpumem.gate.results import Problem, Result, Run, Violation
@@ -54,7 +55,7 @@ class Group:
         return next(filter(None, paths), None)
 
 
-def count_of(tests: list[Result]) -> str:
+def count_of(tests: Sized) -> str:
     return "1 test" if len(tests) == 1 else f"{len(tests):,} tests"
 
 

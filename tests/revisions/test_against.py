@@ -14,6 +14,7 @@ from pytest_gpumem.cli import main
 from pytest_gpumem.version import VERSION
 
 MIB = 1 << 20
+NOT_CHECKED = "no test that was compared function by function allocated in them"
 MODEL = """
 import os, torch
 def block(size): return torch.empty(size << 20, dtype=torch.uint8, device=os.environ["DEVICE"])
@@ -272,7 +273,7 @@ def test_changed_functions_that_no_test_allocated_in_are_listed(best, clone):
     outcome = best.run("--gpumem-against=HEAD", "tests/test_model.py").expect(passed=1)
     listed = ["library.py::Net.forward", "library.py::scale", "new.py::make"]
     assert (outcome.code, outcome.report["unchecked_functions"]) == (0, listed)
-    assert f"function by function allocated in them: {', '.join(listed)}." in outcome.words
+    assert f"{NOT_CHECKED}: {', '.join(listed)}." in outcome.words
 
 
 @pytest.mark.parametrize(
@@ -350,9 +351,7 @@ def test_a_changed_function_that_only_an_edited_test_reaches_is_not_checked(best
     clone.write({"tests/test_model.py": test.format("; pass")})
     clone.write({"src/model.py": MODEL.format("x").replace("size << 20", "size * 2**20")})
     outcome = best.run("--gpumem-against=HEAD").expect(passed=1)
-    assert (
-        "no test that was compared function by function allocated in them: model.py::block." in outcome.words
-    )
+    assert f"{NOT_CHECKED}: model.py::block." in outcome.words
 
 
 @pytest.mark.parametrize("body", ["pass", "model.step()"], ids=["allocates nothing", "loses its region"])
